@@ -1,0 +1,74 @@
+"""Actor URIs, what a halt may name, and the actors that one request stands for."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from treeship_a2a.core.errors import InvalidInput
+
+EVERYONE = "*"
+ANONYMOUS = "unknown://anonymous"
+MAX_TARGET_LENGTH = 1024
+#: Longer than any target, so a name cut to this length still falls under the same halts.
+MAX_RECORDED_LENGTH = 4 * MAX_TARGET_LENGTH
+
+
+class Actors(NamedTuple):
+    """The actors of one request, as URIs, by how far they are trusted."""
+
+    caller: tuple[str, ...] = ()
+    claimed: tuple[str, ...] = ()
+    service: tuple[str, ...] = ()
+
+
+def canonical(actor: str) -> str:
+    """The spelling under which halts and lifts match."""
+    if "%" in actor:
+        from urllib.parse import unquote  # rare, and slow to import for the hook
+
+        actor = unquote(actor)
+    return actor.strip().casefold().rstrip("/")
+
+
+def uris_of(name: str | None) -> tuple[str, ...]:
+    """The URIs that a name stands for: itself, or both kinds when it is bare."""
+    name = name.strip() if name else ""
+    if "://" in name:
+        return (name,)
+    return ("agent://" + name, "human://" + name) if name else ()
+
+
+def parse_target(text: str) -> str:
+    """Check what an operator asked to halt or lift: a URI, a prefix or `*`."""
+    target = text.strip()
+    if target == EVERYONE:
+        return target
+    if len(target) > MAX_TARGET_LENGTH:
+        raise InvalidInput(f"an actor has at most {MAX_TARGET_LENGTH} characters")
+    if not target.isprintable():
+        raise InvalidInput(f"the actor {target!r} holds a control or invisible character")
+    if "://" not in target:
+        name = re.sub(r"^(agent|human):/?", "", target) or "NAME"
+        raise InvalidInput(
+            f"{target!r} is not an actor URI (agent://NAME, human://NAME or '*'): "
+            f"did you mean agent://{name}?"
+        )
+    key = canonical(target)
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://\S.*", key):
+        raise InvalidInput(f"{target!r} is not an actor URI like agent://NAME")
+    # Taken literally, any other star would halt nobody and still report success.
+    if "*" in key.removesuffix("/*"):
+        raise InvalidInput(f"{target!r}: a star must end a path, as in agent://acme/*")
+    return target
+
+
+def exempt_uri(name: str) -> str:
+    """The URI that an exemption names. A free-form id is an agent."""
+    return uris_of(name)[0]
+
+
+def parse_exemption(text: str) -> str:
+    if not text.strip() or "*" in text:
+        raise InvalidInput(f"an exemption names one actor exactly, which {text!r} does not")
+    return parse_target(exempt_uri(text))

@@ -1,0 +1,203 @@
+"""The audit of a whole ledger or one sealed session, record by record."""
+
+from __future__ import annotations
+
+from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.errors import InvalidInput, InvalidRecord
+from treeship_a2a.core.findings import Findings
+from treeship_a2a.core.halts import LEDGER, HaltSet
+from treeship_a2a.core.keyring import Keyring
+from treeship_a2a.core.orders import OrderBook, is_recovery
+from treeship_a2a.core.records import (
+    BLOCKED,
+    HALT,
+    KEY,
+    ORDER_KINDS,
+    SESSION,
+    Record,
+    decode_record,
+)
+from treeship_a2a.core.stretches import Case, Single, Stretch, Tally
+from treeship_a2a.core.times import parse_time
+
+
+class Fault(Exception):
+    """The first thing wrong with the evidence."""
+
+    def __init__(self, problem: str, seq: int | None = None, record: str | None = None) -> None:
+        name = " ".join(
+            filter(None, (None if seq is None else f"record {seq}", record and f"({record})"))
+        )
+        super().__init__(f"{name}: {problem}" if name else problem)
+        self.seq, self.record = seq, record
+
+
+class Audit:
+    """Feed it every record in order, then call `finish`. Both raise Fault."""
+
+    def __init__(self, keyring: Keyring, *, is_package: bool) -> None:
+        self.book = OrderBook(keyring, HaltSet())
+        self.findings = Findings()
+        self.records = 0
+        self.last: Record | None = None
+        self.start: Record | None = None
+        self.seal: Record | None = None
+        self.recoveries: list[Record] = []
+        self._is_package = is_package
+        self._context: list[bytes] = []
+        self._prev_order: bytes | None = None
+        #: Where the chain holds each halt and lift; not those from before it or recovered.
+        self._positions: dict[str, int] = {}
+        self._alone: dict[str, HaltSet] = {}
+
+    def take(self, item: Stretch | Single) -> None:
+        if isinstance(item, Stretch):
+            self._take_refusals(item)
+            return
+        record = None
+        try:
+            record = decode_record(item.data)
+            self._take_record(record, signature_checked=item.signature_checked)
+        except InvalidRecord as error:
+            raise self.fault_at_next(str(error), record) from None
+
+    def fault_at_next(self, problem: str, record: Record | None = None) -> Fault:
+        if self.last is None and self._is_package:
+            place = f"entry {self.records + 1} of the file"
+            return Fault(f"{place}: {problem}", record and record.seq, record and record.id)
+        return Fault(problem, self.last.seq + 1 if self.last else 0, record and record.id)
+
+    def finish(self) -> None:
+        if self.last is None:
+            raise Fault("it holds no session")
+        if self._is_package and self.last is not self.seal:
+            problem = "the package ends here without its seal, so records may be missing"
+            raise Fault(problem, self.last.seq, self.last.id)
+
+    def _take_record(self, record: Record, *, signature_checked: bool) -> None:
+        if record.credentials:
+            raise InvalidRecord("it carries unsigned additions")
+        signer = self.book.keyring.signer_of(record, signature_checked=signature_checked)
+        if record.kind == BLOCKED:
+            if record.crit:
+                self.findings.note_unknown("a refusal with terms of a newer version")
+            stretch = Stretch(record)
+            stretch.add(record)
+            self._take_refusals(stretch)
+            return
+        origin = "chain"
+        if self._is_package and self.last is None and record.kind in (HALT, KEY):
+            self._context.append(record.digest)
+            origin = "earlier"
+        else:
+            self._link(record)
+            self.last = record
+        self.records += 1
+        if record.kind not in ORDER_KINDS:
+            self.findings.note_unknown(f"the unknown kind {record.kind}")
+            return
+        try:
+            self.book.accept(record, signature_checked=True)
+        except InvalidRecord as error:
+            raise Fault(str(error), record.seq, record.id) from None
+        self.findings.note_order(self.book, record, signer, origin)
+        if record.crit:
+            self.findings.note_unknown("an order with critical terms")
+        if origin == "chain":
+            self._prev_order, self._positions[record.id] = record.digest, record.seq
+        if record.kind == SESSION:
+            self._take_session(record)
+
+    def _link(self, record: Record) -> None:
+        """Check that `record` is the very next one."""
+        last, is_start = self.last, record.kind == SESSION and record.action == "start"
+        problem = None
+        if last is None and self._is_package:
+            problem = None if is_start else "the session's first record is missing before it"
+        elif last is not None and last is self.seal and self._is_package:
+            problem = "it comes after the seal"
+        elif record.seq != (expected := last.seq + 1 if last else 0):
+            raise Fault(
+                f"it is missing: record {record.seq} ({record.id}) is in its place", expected
+            )
+        elif record.parent != (last.digest if last else None):
+            problem = "it does not chain onto the record before it"
+        elif record.prev_order != self._prev_order:
+            problem = "it does not name the latest order before it"
+        elif self.start and is_start != (last is self.seal):
+            problem = "a session starts directly after a seal, and only there"
+        elif self.start and not is_start and record.session != self.start.session:
+            problem = "it names another session than the open one"
+        if problem:
+            raise Fault(problem, record.seq, record.id)
+
+    def _take_session(self, record: Record) -> None:
+        if record.action == "start":
+            self.start = record
+        elif record.action == "seal":
+            self._check_seal(record)
+            self.seal = record
+        elif is_recovery(record):
+            self.recoveries.append(record)
+            known = set(self.book.orders)
+            for order in self.book.accept_recovered(record):
+                if order.id not in known:
+                    signer = self.book.keyring.keys[order.kid]
+                    self.findings.note_order(self.book, order, signer, "recovered")
+
+    def _check_seal(self, seal: Record) -> None:
+        count = seal.seq - self.start.seq if self.start else None
+        if (seal.payload.get("head"), seal.payload.get("count")) != (seal.parent, count):
+            raise Fault("the seal is not over this session's head and count", seal.seq, seal.id)
+        if self._is_package and seal.payload.get("context", []) != self._context:
+            problem = "the keys and halts before the session are not those that the seal lists"
+            raise Fault(problem, seal.seq, seal.id)
+
+    def _take_refusals(self, stretch: Stretch) -> None:
+        self._link(stretch.first)
+        for fields, tally in stretch.cases.items():
+            case = Case._make(fields)
+            try:
+                self.book.keyring.signer_of(tally.first, signature_checked=True)
+                self._check_citation(case, tally)
+            except (InvalidRecord, InvalidInput) as error:
+                raise Fault(str(error), tally.first.seq, tally.first.id) from None
+            self.findings.note_case(case, tally.refusals)
+        self.findings.note_times(stretch)
+        self.records += stretch.last.seq - stretch.first.seq + 1
+        self.last = stretch.last
+
+    def _check_citation(self, case: Case, tally: Tally) -> None:
+        """Check that the cited halt covered the actor, as far as its gate knew."""
+        applied = tally.first.seq - 1 if case.applied is None else case.applied
+        if not (
+            isinstance(case.halt, str) and isinstance(case.actor, str) and type(applied) is int
+        ):
+            raise InvalidRecord("it is not a well-formed refusal")
+        if case.source not in (LEDGER, None):
+            return
+        halt, lift = self.book.issued.get(case.halt), self.book.lifts.get(case.halt)
+        if halt is None:
+            raise InvalidRecord(f"it cites {case.halt:.80}, which is no halt before it")
+        # After a rollback, a gate's position may be one of the history that was lost.
+        if not self.recoveries:
+            if not self._positions.get(halt.id, -1) <= applied < tally.first.seq:
+                raise InvalidRecord(f"its gate had not applied {halt.id}, which it cites")
+            if lift and lift.seq <= applied:
+                raise InvalidRecord(
+                    f"its gate had applied {lift.id}, the lift of the halt it cites"
+                )
+        if halt.id not in self._alone:
+            self._alone[halt.id] = HaltSet([halt])
+        if not self._alone[halt.id].match(_actors_of(case), case.work or "task", lambda: 0):
+            raise InvalidRecord(f"it cites {halt.id}, which did not cover {case.actor:.200}")
+        latest = tally.latest
+        if halt.expires_at is not None and halt.has_expired(parse_time(latest.timestamp)):
+            raise Fault(f"it cites {halt.id}, which had expired", latest.seq, latest.id)
+
+
+def _actors_of(case: Case) -> Actors:
+    caller, service = ((str(name),) if name else () for name in (case.caller, case.service))
+    if case.trust == "authenticated":
+        return Actors((case.actor,), (), service)
+    return Actors(caller, (case.actor,), service)

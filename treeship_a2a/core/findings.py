@@ -1,0 +1,120 @@
+"""What an audit learns on its way, kept in bounded memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from treeship_a2a.core.ed25519 import key_id
+from treeship_a2a.core.errors import InvalidInput
+from treeship_a2a.core.halts import LEDGER
+from treeship_a2a.core.keyring import Key
+from treeship_a2a.core.orders import OrderBook
+from treeship_a2a.core.records import HALT, KEY, Record, to_json
+from treeship_a2a.core.refusals import STAGES
+from treeship_a2a.core.stretches import Case, Stretch
+from treeship_a2a.core.times import parse_time
+
+MAX_ROWS = 1000
+OTHERS = "(others)"
+_MAX_BUCKETS = 120
+_BUCKET_WIDTHS = (1, 5, 30, 60, 300, 1800, 3600, 21600, 86400, 604800)
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.timeline: list[dict[str, Any]] = []
+        self.refusals = self.summarised = self.ignored_cancellations = 0
+        self.by_actor: Counter[tuple[str, str, str]] = Counter()
+        self.by_stage: Counter[str] = Counter()
+        self.by_halt: Counter[str] = Counter()
+        #: Refusals under halts from outside the ledger, by source.
+        self.attested: Counter[str] = Counter()
+        self.not_understood: Counter[str] = Counter()
+        self._width = 1
+        self._buckets: Counter[int] = Counter()
+
+    def note_order(self, book: OrderBook, order: Record, signer: Key, origin: str) -> None:
+        """`origin` is `chain`, `earlier` (a past session) or `recovered` (after a rollback)."""
+        payload = order.payload
+        event = {
+            "event": str(order.action),
+            "id": order.id,
+            "seq": order.seq,
+            "timestamp": order.timestamp,
+            "origin": origin,
+            "by": order.meta.get("by"),
+            "key_id": signer.id,
+            "key_name": signer.name,
+        }
+        if order.id in book.issued:
+            event |= {**book.issued[order.id].to_json(), "event": "halt"}
+            event |= {name: order.meta.get(name) for name in ("issue_ref", "incident_url")}
+        elif order.kind == HALT:
+            event |= {name: payload.get(name) for name in ("actor", "halt", "reason")}
+            event["honoured"] = book.lifts.get(str(payload.get("halt"))) is not None
+        elif order.kind == KEY:
+            public = payload.get("public_key")
+            event["key"] = key_id(public) if isinstance(public, bytes) else payload.get("key_id")
+            event |= {name: payload.get(name) for name in ("name", "rights")}
+        else:
+            event |= {"session": order.session, "name": payload.get("name")}
+        self.timeline.append(to_json(event))
+
+    def note_case(self, case: Case, refusals: int) -> None:
+        stage = case.stage if case.stage in STAGES else "other"
+        row = (case.actor, stage, str(case.trust)[:20])
+        if row not in self.by_actor and len(self.by_actor) >= MAX_ROWS:
+            row = (OTHERS, stage, "various")
+        self.by_actor[row] += refusals
+        self.by_stage[stage] += refusals
+        self.refusals += refusals
+        if case.source in (LEDGER, None):
+            self.by_halt[case.halt] += refusals
+        else:
+            _count(
+                self.attested,
+                f"{case.source!s:.40}" + " (unsigned)" * bool(case.unsigned),
+                refusals,
+            )
+        if case.executor not in (None, "ended"):
+            self.ignored_cancellations += refusals
+
+    def note_unknown(self, what: str) -> None:
+        _count(self.not_understood, what[:80], 1)
+
+    def note_times(self, stretch: Stretch) -> None:
+        self.summarised += stretch.summarised
+        for second, count in stretch.seconds.items():
+            with suppress(InvalidInput):
+                self._buckets[int(parse_time(second + "Z")) // self._width * self._width] += count
+        while (
+            self._buckets and max(self._buckets) - min(self._buckets) > _MAX_BUCKETS * self._width
+        ):
+            self._width = next((w for w in _BUCKET_WIDTHS if w > self._width), 4 * self._width)
+            narrow, self._buckets = self._buckets, Counter()
+            for start, count in narrow.items():
+                self._buckets[start // self._width * self._width] += count
+
+    def to_json(self) -> dict[str, Any]:
+        for event in self.timeline:
+            if event["event"] == "halt":
+                event["refusals"] = self.by_halt[event["id"]]
+        return {
+            "timeline": self.timeline,
+            "refusals": {
+                "total": self.refusals,
+                "by_stage": dict(self.by_stage.most_common()),
+                "by_actor": [
+                    {"actor": actor, "stage": stage, "trust": trust, "count": count}
+                    for (actor, stage, trust), count in self.by_actor.most_common()
+                ],
+                "bucket_seconds": self._width,
+                "over_time": sorted(self._buckets.items()),
+            },
+        }
+
+
+def _count(counter: Counter[str], name: str, number: int) -> None:
+    counter[name if name in counter or len(counter) < 20 else OTHERS] += number

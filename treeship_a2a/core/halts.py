@@ -1,0 +1,230 @@
+"""Halts, and the one rule that says whether a request is halted."""
+
+from __future__ import annotations
+
+from _thread import RLock
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, Actors, canonical
+from treeship_a2a.core.errors import InvalidInput
+from treeship_a2a.core.records import Record, is_list_of
+from treeship_a2a.core.times import format_expiry, parse_time
+
+#: The kinds of work that each scope stops.
+SCOPES = {
+    "loops-only": frozenset({"loop"}),
+    "loops-and-batch": frozenset({"loop", "batch"}),
+    "global": frozenset({"loop", "batch", "task"}),
+}
+WORK_KINDS = ("loop", "batch", "task")
+LEDGER = "ledger"
+#: The `meta` keys of a halt or lift that this version understands.
+KNOWN_META = frozenset({"scope", "expires_at", "exempt", "by", "issue_ref", "incident_url"})
+
+
+class Halt(NamedTuple):
+    """An order to stop, from the ledger or another `source`."""
+
+    id: str
+    actor: str
+    issued_at: str | None = None
+    reason: str | None = None
+    halted_by: str | None = None
+    scope: str = "global"
+    #: Seconds since the epoch.
+    expires_at: float | None = None
+    exempt: frozenset[str] = frozenset()
+    source: str = LEDGER
+    #: The key that signed it; None for a halt from an unsigned file.
+    key_id: str | None = None
+    #: The file or directory that it was read from, when not the ledger.
+    path: str | None = None
+    #: Why it applies more widely than its author may have meant.
+    warning: str | None = None
+
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and now >= self.expires_at
+
+    def reaches_as_far_as(self, other: Halt) -> bool:
+        """Whether this stops all that `other` does, given that both name the same actor."""
+        lasts = self.expires_at is None or (
+            other.expires_at is not None and self.expires_at >= other.expires_at
+        )
+        return lasts and SCOPES[self.scope] >= SCOPES[other.scope] and self.exempt <= other.exempt
+
+    def widened_by(self, other: Halt) -> Halt:
+        """This halt, made to reach as far as `other` too."""
+        ends = (self.expires_at, other.expires_at)
+        return self._replace(
+            scope=max(self.scope, other.scope, key=lambda scope: len(SCOPES[scope])),
+            expires_at=None if None in ends else max(end or 0 for end in ends),
+            exempt=self.exempt & other.exempt,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        fields = self._asdict()
+        return {
+            "actor": fields.pop("actor"),
+            "halt": fields.pop("id"),
+            **fields,
+            "expires_at": format_expiry(self.expires_at),
+            "exempt": sorted(self.exempt),
+            "signed": self.key_id is not None,
+        }
+
+
+class Match(NamedTuple):
+    halt: Halt
+    #: The actor that the halt caught, and how it was known.
+    actor: str
+    trust: str
+
+
+def halt_from_record(record: Record) -> Halt:
+    """Read a trusted halt.v1 record. Whatever cannot be understood is taken at its widest."""
+    payload, meta = record.payload, record.meta
+    halt = Halt(
+        id=record.id,
+        actor=text_or_none(payload.get("actor")) or EVERYONE,
+        issued_at=text_or_none(payload.get("issued_at")),
+        reason=text_or_none(payload.get("reason")),
+        halted_by=text_or_none(meta.get("by")),
+        key_id=record.kid,
+    )
+    if record.has_unknown_crit(KNOWN_META):
+        return halt._replace(warning="written by a newer version: upgrade to narrow or lift it")
+    scope, expires_at = str(meta.get("scope")), None
+    if isinstance(meta.get("expires_at"), str):
+        with suppress(InvalidInput):
+            expires_at = parse_time(meta["expires_at"])
+    return halt._replace(
+        scope=scope if scope in SCOPES else "global",
+        expires_at=expires_at,
+        exempt=frozenset(meta["exempt"] if is_list_of(meta.get("exempt"), str) else ()),
+    )
+
+
+def text_or_none(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+class HaltSet:
+    """The halts not yet lifted, from every source.
+
+    `match` takes no lock: each change swaps in a whole tuple. Hold `lock` to read `applied`
+    and a match as of one moment.
+    """
+
+    def __init__(self, halts: Iterable[Halt] = ()) -> None:
+        self.lock = RLock()
+        #: Grows with every change.
+        self.version = 0
+        #: The position of the last ledger order taken in.
+        self.applied = -1
+        self._by_target: dict[str, tuple[Halt, ...]] = {}
+        self._outside: dict[str, list[Halt]] = {}
+        self._longest_prefix = 0
+        for halt in halts:
+            self.add(halt)
+
+    def after_fork(self) -> None:
+        self.lock = RLock()
+
+    def add(self, halt: Halt) -> None:
+        target = canonical(halt.actor)
+        with self.lock:
+            held = self._by_target.get(target, ())
+            if halt in held:
+                return
+            if target.endswith("/*"):
+                self._longest_prefix = max(self._longest_prefix, len(target))
+            # A receipt cites the first match, and the ledger's halts are the ones it can prove.
+            ordered = sorted((*held, halt), key=lambda each: each.source != LEDGER)
+            self._by_target[target] = tuple(ordered)
+            self.version += 1
+
+    def remove(self, halt: Halt) -> None:
+        target = canonical(halt.actor)
+        with self.lock:
+            if rest := tuple(each for each in self._by_target.get(target, ()) if each != halt):
+                self._by_target[target] = rest
+            else:
+                self._by_target.pop(target, None)
+            self.version += 1
+
+    def replace(self, origin: str, halts: list[Halt]) -> None:
+        """Make `halts` all that `origin` contributes, with no moment that lacks one of them."""
+        with self.lock:
+            before = self._outside.get(origin, [])
+            if before == halts:
+                return
+            for halt in halts:
+                self.add(halt)
+            for halt in set(before).difference(halts):
+                self.remove(halt)
+            self._outside[origin] = halts
+
+    def standing(self, now: float) -> list[Halt]:
+        """Every halt in force, oldest first."""
+        with self.lock:
+            halts = [halt for held in self._by_target.values() for halt in held]
+        in_force = (halt for halt in halts if not halt.has_expired(now))
+        return sorted(in_force, key=lambda halt: halt.issued_at or "")
+
+    def naming(self, target: str, now: float) -> list[Halt]:
+        """The halts in force that name exactly `target`."""
+        held = self._by_target.get(canonical(target), ())
+        return [halt for halt in held if not halt.has_expired(now)]
+
+    def covering(self, target: str, now: float) -> list[Halt]:
+        """The halts in force that stop some work of `target`, itself an actor, prefix or `*`."""
+        held = self._named(target) if target != EVERYONE else ()
+        halts = dict.fromkeys((*held, *self._by_target.get(EVERYONE, ())))
+        return [h for h in halts if not h.has_expired(now) and target not in h.exempt]
+
+    def match(self, actors: Actors, work: str, clock: Callable[[], float]) -> Match | None:
+        """The halt that stops `work` for these actors. One that names an actor beats `*`."""
+        if not self._by_target:
+            return None
+        caller, claimed, service = actors
+        for group, trust in (
+            (caller, "authenticated"),
+            (claimed, "claimed"),
+            (service, "configured"),
+            (() if caller else (ANONYMOUS,), "anonymous"),
+        ):
+            for actor in group:
+                for halt in self._named(actor):
+                    if _applies(halt, actors, work, clock):
+                        return Match(halt, actor, trust)
+        for halt in self._by_target.get(EVERYONE, ()):
+            if _applies(halt, actors, work, clock):
+                return Match(halt, *principal(actors))
+        return None
+
+    def _named(self, actor: str) -> tuple[Halt, ...]:
+        """The halts of this actor and of each prefix above it, most specific first."""
+        key = canonical(actor)
+        by_target = self._by_target
+        found = by_target.get(key, ())
+        end = self._longest_prefix
+        while end and (end := key.rfind("/", 0, end)) > 0 and key[end - 1] != ":":
+            found += by_target.get(key[:end] + "/*", ())
+        return found
+
+
+def principal(actors: Actors) -> tuple[str, str]:
+    """Whom a request is best said to come from, and how that is known."""
+    if actors.caller:
+        return actors.caller[0], "authenticated"
+    return (actors.claimed[0], "claimed") if actors.claimed else (ANONYMOUS, "anonymous")
+
+
+def _applies(halt: Halt, actors: Actors, work: str, clock: Callable[[], float]) -> bool:
+    if work not in SCOPES[halt.scope]:
+        return False
+    if halt.exempt and not halt.exempt.isdisjoint(actors.caller + actors.service):
+        return False
+    return halt.expires_at is None or not halt.has_expired(clock())

@@ -1,0 +1,124 @@
+"""The part of an audit that can run on any core: checking a batch of refusals against itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from treeship_a2a.core.errors import InvalidRecord
+from treeship_a2a.core.records import BLOCKED, Record, decode_record
+
+
+class Case(NamedTuple):
+    """All that decides whether a refusal was rightly made, but for its time."""
+
+    kid: str
+    halt: Any
+    actor: Any
+    source: Any
+    stage: Any
+    trust: Any
+    work: Any
+    applied: Any
+    caller: Any
+    service: Any
+    executor: Any
+    unsigned: Any
+
+
+class Tally:
+    __slots__ = ("first", "latest", "records", "refusals")
+
+    def __init__(self, first: Record) -> None:
+        #: The first record of a case, and the one with the latest time.
+        self.first = self.latest = first
+        self.records = self.refusals = 0
+
+
+class Stretch:
+    """Refusals with good signatures, each chained onto the one before."""
+
+    def __init__(self, first: Record) -> None:
+        self.first = self.last = first
+        self.cases: dict[tuple[Any, ...], Tally] = {}
+        #: Refusals in each second, by the timestamp's text up to the second.
+        self.seconds: dict[str, int] = {}
+        self.summarised = 0
+
+    def is_continued_by(self, record: Record) -> bool:
+        last = self.last
+        return (
+            record.parent == last.digest
+            and record.seq == last.seq + 1
+            and record.prev_order == last.prev_order
+            and record.session == last.session
+            and record.workspace == last.workspace
+        )
+
+    def add(self, record: Record) -> None:
+        """Raises InvalidRecord, and changes nothing, for a refusal that is not well formed."""
+        payload, get = record.payload, record.meta.get
+        case = (
+            record.kid,
+            payload.get("evidence_digest"),
+            payload.get("actor"),
+            get("source"),
+            get("stage"),
+            get("trust"),
+            get("work"),
+            get("applied"),
+            get("caller"),
+            get("service"),
+            get("executor"),
+            get("unsigned"),
+        )
+        count = get("count", 1)
+        try:
+            tally = self.cases.get(case)
+        except TypeError:
+            count = None
+        if type(count) is not int or count < 1:
+            raise InvalidRecord("it is not a well-formed refusal")
+        if tally is None:
+            tally = self.cases[case] = Tally(record)
+        elif record.timestamp > tally.latest.timestamp:
+            tally.latest = record
+        tally.records += 1
+        tally.refusals += count
+        if "count" in record.meta:
+            self.summarised += count
+        second = record.timestamp[:19]
+        self.seconds[second] = self.seconds.get(second, 0) + count
+        self.last = record
+
+
+class Single(NamedTuple):
+    """A record that the audit must take by itself: an order, or anything that looks wrong."""
+
+    data: bytes
+    signature_checked: bool
+
+
+def examine(batch: Sequence[bytes], keys: dict[str, bytes]) -> list[Stretch | Single]:
+    """Check the signatures in `batch` and fold its refusals into stretches."""
+    items: list[Stretch | Single] = []
+    stretch = None
+    for data in batch:
+        signed = False
+        try:
+            record = decode_record(data)
+            public = keys.get(record.kid)
+            signed = public is not None and record.is_signed_by(public)
+            if signed and record.kind == BLOCKED and not record.credentials and not record.crit:
+                if stretch and stretch.is_continued_by(record):
+                    stretch.add(record)
+                else:
+                    stretch = Stretch(record)
+                    stretch.add(record)
+                    items.append(stretch)
+                continue
+        except InvalidRecord:
+            pass
+        stretch = None
+        items.append(Single(data, signed))
+    return items
