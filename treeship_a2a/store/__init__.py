@@ -1,0 +1,1 @@
+"""What a workspace keeps on disk or in a database."""

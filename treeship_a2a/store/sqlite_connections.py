@@ -1,0 +1,209 @@
+"""A process's connections to one SQLite file.
+
+They are kept together because POSIX locks belong to the process: all of them must close before a
+fork, and before a file that replaced the old one is opened. Only SQLite may open the file itself.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from treeship_a2a.core.errors import WorkspaceError
+from treeship_a2a.store.files import give_to_directory_owner
+from treeship_a2a.store.ledger import Query
+
+SCHEMA_VERSION = 1
+#: Seconds to wait for a lock. Requests wait on `watch`, so its limit is short.
+_PATIENCE = {"write": 5.0, "browse": 5.0, "watch": 1.0}
+
+_databases: WeakValueDictionary[str, Database] = WeakValueDictionary()
+_registry_lock = threading.Lock()
+
+
+def database_at(file: Path) -> Database:
+    name = os.path.realpath(file)
+    with _registry_lock:
+        return _databases.setdefault(name, Database(name))
+
+
+def create_database(file: Path, schema: str) -> None:
+    """Make a new file. The caller excludes others, as switching to WAL cannot wait for them."""
+    try:
+        with closing(sqlite3.connect(file)) as connection:
+            connection.executescript(
+                f"PRAGMA journal_mode=WAL; PRAGMA user_version={SCHEMA_VERSION}; {schema}"
+            )
+    except sqlite3.Error as error:
+        raise WorkspaceError(f"the ledger {file} cannot be created: {error}") from None
+    give_to_directory_owner(file)
+
+
+class _Lane:
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.lock = threading.Lock()
+        self.connection: sqlite3.Connection | None = None
+        self.modified = 0
+
+    def close(self) -> None:
+        if self.connection:
+            self.connection.close()
+            self.connection = None
+
+    __del__ = close
+
+
+class Database:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._lanes = {lane: _Lane(patience) for lane, patience in _PATIENCE.items()}
+        self._inode: int | None = None
+        #: Grows with each new connection, whose `data_version` starts afresh.
+        self.generation = 0
+
+    def query(self, lane_name: str, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        lane = self._lanes[lane_name]
+        modified = self._look_at_file()
+        with lane.lock:
+            try:
+                return self._connection(lane, modified).execute(sql, parameters).fetchall()
+            except sqlite3.Error as error:
+                lane.close()
+                raise WorkspaceError(f"the ledger {self._name} cannot be read: {error}") from None
+
+    @contextmanager
+    def writing(self) -> Iterator[Query]:
+        lane = self._lanes["write"]
+        modified = self._look_at_file()
+        with lane.lock, _turn_to_write(Path(self._name + ".lock"), lane.patience):
+            try:
+                connection = self._connection(lane, modified)
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    yield lambda sql, parameters: connection.execute(sql, parameters).fetchall()
+            except sqlite3.Error as error:
+                lane.close()
+                raise WorkspaceError(
+                    f"the ledger {self._name} cannot be written: {error}"
+                ) from None
+        # A commit to a file that was just deleted or replaced has stored nothing.
+        inode = self._inode
+        self._look_at_file()
+        if self._inode != inode:
+            raise WorkspaceError(f"the ledger {self._name} was replaced during a write")
+
+    def close(self) -> None:
+        with self.closed():
+            pass
+
+    @contextmanager
+    def closed(self, patience: float = -1) -> Iterator[None]:
+        """Close every connection, and keep them closed for the block."""
+        with ExitStack() as locks:
+            for lane in self._lanes.values():
+                if not lane.lock.acquire(timeout=patience):
+                    raise WorkspaceError(f"the ledger {self._name} is being replaced")
+                locks.callback(lane.lock.release)
+                lane.close()
+            yield
+
+    def _look_at_file(self) -> int:
+        try:
+            status = os.stat(self._name)
+        except OSError as error:
+            raise WorkspaceError(f"the ledger is lost and will not be recreated: {error}") from None
+        if status.st_ino != self._inode:
+            # A writer may hold its lane while it waits for our caller, so give up in time.
+            with self.closed(patience=0.2):
+                self._inode = status.st_ino
+        if not status.st_size:  # SQLite would take it for a new database and drop its log
+            raise WorkspaceError(f"the ledger {self._name} is an empty file")
+        return status.st_mtime_ns
+
+    def _connection(self, lane: _Lane, modified: int) -> sqlite3.Connection:
+        # SQLite does not see a file overwritten in place; a new connection has no stale pages.
+        if lane.connection is None or lane.modified != modified:
+            fresh = self._connect(lane.patience)
+            lane.close()
+            lane.connection, lane.modified = fresh, modified
+            self.generation += 1
+        return lane.connection
+
+    def _connect(self, patience: float) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            Path(self._name).as_uri() + "?mode=rw",
+            uri=True,
+            timeout=patience,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        with ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            connection.executescript("PRAGMA synchronous=FULL; PRAGMA fullfsync=ON")
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version > SCHEMA_VERSION:
+                raise sqlite3.DatabaseError(f"it has format {version}; upgrade treeship-a2a")
+            on_failure.pop_all()
+        return connection
+
+
+@contextmanager
+def _turn_to_write(lock_file: Path, patience: float) -> Iterator[None]:
+    """Queue for the ledger. SQLite's own lock keeps it correct, but starves a lift in a flood."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            with suppress(OSError):
+                is_new = not lock_file.exists()
+                descriptor = os.open(lock_file, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+                stack.callback(os.close, descriptor)
+                if is_new:
+                    give_to_directory_owner(lock_file)
+                _wait_for_lock(descriptor, patience)
+        yield
+
+
+def _wait_for_lock(descriptor: int, patience: float) -> None:
+    import fcntl
+
+    def block_on(duplicate: int) -> None:
+        with closing(os.fdopen(duplicate, "rb", buffering=0)):
+            fcntl.flock(duplicate, fcntl.LOCK_EX)
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        # flock has no timeout. The duplicate shares the lock, and drops it if we have given up.
+        waiter = threading.Thread(target=block_on, args=(os.dup(descriptor),), daemon=True)
+        waiter.start()
+        waiter.join(patience)
+
+
+_held_across_fork: list[ExitStack] = []
+
+
+def _close_before_fork() -> None:
+    held = ExitStack()
+    held.enter_context(_registry_lock)
+    for database in list(_databases.values()):
+        held.enter_context(database.closed())
+    _held_across_fork.append(held)
+
+
+def _release_after_fork() -> None:
+    _held_across_fork.pop().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_before_fork,
+        after_in_parent=_release_after_fork,
+        after_in_child=_release_after_fork,
+    )

@@ -1,0 +1,181 @@
+"""Appending to the chain: read the head, sign and insert, all under the ledger's write lock."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from treeship_a2a.core.ed25519 import SigningKey
+from treeship_a2a.core.errors import NoRight, WorkspaceError
+from treeship_a2a.core.follower import START, Entry, Follower
+from treeship_a2a.core.keyring import RIGHTS, Key
+from treeship_a2a.core.records import (
+    KEY,
+    MAX_RECORD_BYTES,
+    ORDER_KINDS,
+    SESSION,
+    Record,
+    record_id,
+    sign_record,
+    without_empty,
+)
+from treeship_a2a.core.times import format_time
+from treeship_a2a.store.chain import REUSE_WINDOW, Chain
+from treeship_a2a.store.keyfile import KeyFile, successor_file
+from treeship_a2a.store.ledger import Query, Row, row_of
+
+
+class Pen:
+    """Signs records one after another onto a head."""
+
+    def __init__(self, key: SigningKey, workspace: str, follower: Follower | None = None) -> None:
+        self.key = key
+        self.rows: list[Row] = []
+        self.orders: list[Record] = []
+        self.workspace = workspace
+        self.seq, self.head, _ = follower.tip if follower else START
+        self.prev_order = follower.prev_order if follower else None
+        self.session = follower.session.session if follower and follower.session else ""
+        self.query: Query | None = None
+
+    def add(
+        self, kind: str, payload: dict[str, Any], meta: dict[str, Any], at: float | None = None
+    ) -> Record:
+        fields = {
+            "kind": kind,
+            "workspace": self.workspace,
+            "seq": self.seq + 1,
+            "parent": self.head,
+            "prev_order": self.prev_order,
+            "session": self.session,
+            "timestamp": format_time(at or time.time()),
+            "system": "ship://" + self.workspace,
+            "payload": payload,
+            "meta": meta,
+        }
+        record = sign_record(self.key, fields)
+        self.rows.append(row_of(record))
+        self.seq, self.head = record.seq, record.digest
+        if kind in ORDER_KINDS:
+            self.prev_order = record.digest
+            self.orders.append(record)
+        return record
+
+    def grant(self, public: bytes, name: str, rights: list[str], by: str | None = None) -> Record:
+        payload = {"action": "grant", "public_key": public, "name": name, "rights": rights}
+        return self.add(KEY, payload, without_empty({"by": by}))
+
+    def start_session(self, name: str | None = None, session: str | None = None) -> Record:
+        self.session = session or new_id("ssn")
+        return self.add(SESSION, without_empty({"action": "start", "name": name}), {})
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(12).hex()}"
+
+
+def genesis(root: SigningKey, workspace: str) -> list[Row]:
+    """A new ledger's first records: the root's own key, and the first session."""
+    pen = Pen(root, workspace)
+    pen.session = new_id("ssn")
+    pen.grant(root.public, "root", list(RIGHTS))
+    pen.start_session(session=pen.session)
+    return pen.rows
+
+
+class Writer:
+    def __init__(self, chain: Chain, passphrase: str | None = None) -> None:
+        self.chain = chain
+        self._passphrase = passphrase
+        self._key: SigningKey | None = None
+
+    @cached_property
+    def key_file(self) -> KeyFile:
+        return KeyFile(self.chain.location, self._passphrase)
+
+    def own_key(self) -> tuple[SigningKey, Key | None]:
+        """The private key in use, and what the ledger says of it. Follows a rotation."""
+        keys = self.chain.keyring.keys
+        if self._key is None or not _is_active(keys.get(self._key.id)):
+            self._key = self.key_file.load()
+            successor = successor_file(self.chain.location)
+            if not _is_active(keys.get(self._key.id)) and successor.exists():
+                self._key = self.key_file.load(successor)
+        return self._key, keys.get(self._key.id)
+
+    def workspace_can_lift(self, enrolled: Key | None) -> bool:
+        """Whether the key in use can lift, or an unlocked one left in the workspace can."""
+        location = self.chain.location
+        held = [enrolled]
+        if location.key_text or location.key_file != location.path / "key.pem":
+            with suppress(WorkspaceError):
+                left = self.key_file.load(location.path / "key.pem")
+                held.append(self.chain.keyring.keys.get(left.id))
+        return any(key and _is_active(key) and "lift" in key.rights for key in held)
+
+    def signing_key(self, right: str | None) -> SigningKey:
+        key, enrolled = self.own_key()
+        if enrolled is None:
+            raise NoRight(f"the key {key.id} is not enrolled: see `treeship-a2a keys add`")
+        if enrolled.retirement:
+            raise NoRight(f"the key {key.id} was retired by {enrolled.retirement.id}")
+        if right and right not in enrolled.rights:
+            raise NoRight(f"the key {key.id} ({enrolled.name}) has no right to {right}")
+        return key
+
+    @contextmanager
+    def appending(self, right: str | None) -> Iterator[Pen]:
+        """Yield a pen at the ledger's head. What it signs is synced when the block ends."""
+        chain, is_order = self.chain, right != "refuse"
+        with chain.ledger.transaction(announce=is_order) as transaction:
+            with chain.lock:
+                chain.read_ledger(transaction.query)
+                chain.markers.refresh()
+                tip, lost_tip = chain.follower.tip, chain.follower.lost_tip
+                pen = Pen(self.signing_key(right), str(chain.keyring.workspace), chain.follower)
+                pen.query = transaction.query
+                self._record_any_loss(pen)
+            yield pen
+            transaction.insert(pen.rows)
+        self._follow_own_rows(pen, tip, lost_tip)
+        if is_order:
+            time.sleep(REUSE_WINDOW)
+
+    def _follow_own_rows(self, pen: Pen, tip: object, lost_tip: object) -> None:
+        follower = self.chain.follower
+        rows = [row for row in pen.rows[:-1] if row.kind in ORDER_KINDS] + pen.rows[-1:]
+        with self.chain.lock:
+            if follower.lost_tip is lost_tip:
+                follower.lost_tip = None
+            # Otherwise another thread has read the ledger since the commit, and has them.
+            if follower.tip == tip:
+                entries = [Entry(row.seq, row.kind, row.record) for row in rows]
+                follower.advance(entries, already_verified=len(entries))
+
+    def _record_any_loss(self, pen: Pen) -> None:
+        """After a rollback, say so in the chain and put back the orders that it lost."""
+        follower = self.chain.follower
+        if not follower.has_lost_records():
+            return
+        lost = follower.lost_tip
+        seen = {"seq": lost.seq, "id": record_id(lost.digest)} if lost and lost.digest else None
+        batches: list[list[bytes]] = [[]]
+        size = 0
+        for data in (order.encode() for order in follower.book.loose.values()):
+            if size + len(data) > MAX_RECORD_BYTES // 2 and batches[-1]:
+                batches.append([])
+                size = 0
+            batches[-1].append(data)
+            size += len(data)
+        for orders in batches:
+            pen.add(
+                SESSION, without_empty({"action": "recover", "orders": orders, "lost": seen}), {}
+            )
+
+
+def _is_active(key: Key | None) -> bool:
+    return key is not None and key.retirement is None
