@@ -1,0 +1,1 @@
+"""Halts given outside the ledger: Treeship, Demerzel and plain files."""

@@ -1,0 +1,152 @@
+"""The halts of real Treeship workspaces, read in place and never written."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
+from treeship_a2a.core.halts import Halt, HaltSet, text_or_none
+from treeship_a2a.sources.treeship_formats import (
+    MAX_FILE_BYTES,
+    Layout,
+    config_candidates,
+    parse_envelope,
+    read_layout,
+    read_trusted_keys,
+)
+from treeship_a2a.sources.treeship_store import Store
+from treeship_a2a.store.files import WatchedPath, read_limited
+
+TREESHIP = "treeship"
+
+
+class TreeshipSource:
+    name = TREESHIP
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+        self._candidates = [[str(path) for path in group] for group in config_candidates()]
+        self._layouts: dict[str, tuple[Layout, list[WatchedPath]]] = {}
+        #: By storage directory. A workspace once found is followed from then on.
+        self._ships: dict[Path, _Ship] = {}
+
+    def refresh(self, halts: HaltSet) -> None:
+        """Read every workspace that can be read, then raise for the first that cannot."""
+        errors: list[Exception] = []
+        for group in self._candidates:
+            try:
+                if config := next(filter(os.path.exists, group), None):
+                    self._discover(config)
+            except (OSError, WorkspaceError) as error:
+                errors.append(error)
+        for ship in self._ships.values():
+            try:
+                ship.refresh(halts)
+            except (OSError, WorkspaceError) as error:
+                errors.append(error)
+        if errors:
+            raise WorkspaceError(f"a Treeship workspace cannot be checked: {errors[0]}")
+
+    def _discover(self, config: str) -> None:
+        known = self._layouts.get(config)
+        if known and not [watched for watched in known[1] if watched.needs_reading()]:
+            return
+        try:
+            layout = read_layout(Path(config))
+        except WorkspaceError:
+            self._layouts.pop(config, None)
+            raise
+        if not known or known[0] != layout:
+            self._layouts[config] = layout, [WatchedPath(path) for path in layout.configs]
+        if layout.storage not in self._ships:
+            self._ships[layout.storage] = _Ship(Store(layout.storage, self._workspace))
+        self._ships[layout.storage].follow(layout)
+
+
+class _Ship:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._marker_directories: dict[Path, WatchedPath] = {}
+        self._manifests: dict[Path, WatchedPath] = {}
+        self._keys: dict[str, bytes] = {}
+        self._verified: set[str] = set()
+        self._judged = 0
+        self._halts: dict[str, Halt] = {}
+        self._lifted: set[str] = set()
+
+    def follow(self, layout: Layout) -> None:
+        for config in layout.configs:
+            directory = config.parent / "halts"
+            self._marker_directories.setdefault(directory, WatchedPath(directory))
+        self._manifests.setdefault(layout.keys, WatchedPath(layout.keys / "manifest.json"))
+
+    def refresh(self, halts: HaltSet) -> None:
+        # A marker is only a hint of where to look: a new one names a halt's record, and a
+        # removed one follows a lift. Halts are applied before the slower listing.
+        changed = [w.path for w in self._marker_directories.values() if w.needs_reading()]
+        for directory in changed:
+            for halt_id in _hinted_ids(directory) - self._halts.keys():
+                self._store.read(halt_id + ".json")
+        self._judge(halts)
+        self._store.refresh(urgent=bool(changed))
+        self._judge(halts)
+
+    def _judge(self, halts: HaltSet) -> None:
+        candidates = self._store.candidates
+        if len(self._verified) == len(candidates):
+            return
+        if self._refresh_keys() or self._judged < len(candidates):
+            for name in candidates.keys() - self._verified:
+                with suppress(InvalidRecord):
+                    self._take(candidates[name])
+                    self._verified.add(name)
+            self._judged = len(candidates)
+            standing = [halt for halt in self._halts.values() if halt.id not in self._lifted]
+            halts.replace(f"{TREESHIP} {self._store.directory}", standing)
+
+    def _refresh_keys(self) -> bool:
+        changed = False
+        for directory, manifest in self._manifests.items():
+            if manifest.needs_reading():
+                try:
+                    self._keys.update(read_trusted_keys(directory))
+                except WorkspaceError:
+                    manifest.forget()
+                    raise
+                changed = True
+        return changed
+
+    def _take(self, fields: dict[str, Any]) -> None:
+        envelope = parse_envelope(fields)
+        statement, key_id = envelope.order(), envelope.signer_among(self._keys)
+        if not statement or not key_id:
+            raise InvalidRecord("not signed by this Treeship workspace")
+        order = statement["payload"]
+        if order["action"] == "lift":
+            self._lifted.add(str(order.get("halt")))
+            return
+        self._halts[envelope.id] = Halt(
+            id=envelope.id,
+            actor=order["actor"],
+            issued_at=text_or_none(order.get("issued_at")),
+            reason=text_or_none(order.get("reason")),
+            halted_by=text_or_none(statement.get("system")),
+            source=TREESHIP,
+            key_id=key_id,
+            path=str(self._store.directory),
+        )
+
+
+def _hinted_ids(directory: Path) -> set[str]:
+    ids = set()
+    for file in directory.glob("*.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            halt_id = json.loads(read_limited(file, MAX_FILE_BYTES))["halt"]
+            if re.fullmatch("art_[0-9a-f]{32}", halt_id):
+                ids.add(halt_id)
+    return ids

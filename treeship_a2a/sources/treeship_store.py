@@ -1,0 +1,114 @@
+"""Finding the few halts and lifts among a Treeship store's many records, reading each once."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from treeship_a2a.core.errors import InvalidRecord
+from treeship_a2a.sources.treeship_formats import parse_envelope, read_record
+from treeship_a2a.store.files import WatchedPath, stamp_of, write_atomically
+
+#: A store that changes all the time is listed for at most this share of the time.
+_LISTING_SHARE = 0.02
+#: Names are read this many at a time before the index is saved, so that a slow first scan
+#: survives the hook's deadline.
+_SAVE_EVERY = 20_000
+_SETTLED_SECONDS = 2
+
+
+class Store:
+    """One `storage_dir`. An index in our workspace spares the next process the reading."""
+
+    def __init__(self, directory: Path, workspace: Path) -> None:
+        self.directory = directory
+        #: Envelopes that claim to be orders, by a digest of each. None is ever dropped.
+        self.candidates: dict[str, dict[str, Any]] = {}
+        self._watched = WatchedPath(directory)
+        self._index = workspace / f"treeship-{sha256(os.fsencode(directory)).hexdigest()[:16]}"
+        self._read_names: set[str] | None = None
+        #: Files that could not be parsed, as a record being rewritten cannot.
+        self._unparsed: dict[str, WatchedPath] = {}
+        self._listing_owed = False
+        self._next_listing = 0.0
+        self._load_index()
+
+    def refresh(self, *, urgent: bool) -> None:
+        """Read new records. `urgent` lists the store now, however large it is."""
+        self._listing_owed |= self._watched.needs_reading()
+        for name, watched in list(self._unparsed.items()):
+            if watched.needs_reading():
+                self.read(name)
+        if self._listing_owed and (urgent or time.monotonic() >= self._next_listing):
+            self._list()
+            self._listing_owed = False
+
+    def read(self, name: str) -> None:
+        try:
+            fields = read_record(self.directory / name)
+            if parse_envelope(fields).order():
+                self.candidates[sha256(json.dumps(fields).encode()).hexdigest()] = fields
+        except FileNotFoundError:
+            pass
+        except PermissionError:
+            raise
+        except (OSError, InvalidRecord):
+            self._unparsed.setdefault(name, WatchedPath(self.directory / name))
+            return
+        self._unparsed.pop(name, None)
+
+    def _list(self) -> None:
+        started = time.thread_time()
+        stamp = stamp_of(str(self.directory))
+        listed = os.listdir(self.directory) if stamp else []
+        known = self._known_names()
+        fresh = [name for name in listed if name not in known and _is_record(name)]
+        self._next_listing = time.monotonic() + (time.thread_time() - started) / _LISTING_SHARE
+        found = len(self.candidates)
+        for number, name in enumerate(fresh, 1):
+            self.read(name)
+            known.add(name)
+            if number % _SAVE_EVERY == 0:
+                self._save_index(None)
+        settled = stamp is not None and time.time() - stamp[2] / 1e9 > _SETTLED_SECONDS
+        if settled or len(self.candidates) > found or len(fresh) > 100:
+            self._save_index(stamp if settled else None)
+
+    def _known_names(self) -> set[str]:
+        if self._read_names is None:
+            self._read_names = set()
+            with suppress(OSError, ValueError), self._index.open(encoding="utf-8") as file:
+                # Names count only together with the orders that were found under them.
+                self._merge(json.loads(file.readline()))
+                self._read_names = set(file.read().split("\n"))
+        return self._read_names
+
+    def _load_index(self) -> None:
+        with suppress(OSError, ValueError), self._index.open(encoding="utf-8") as file:
+            stamp = self._merge(json.loads(file.readline()))
+            if stamp and stamp == stamp_of(str(self.directory)):
+                self._watched.assume_read(stamp)
+
+    def _merge(self, header: Any) -> Any:
+        match header:
+            case {"orders": dict(orders), "unparsed": list(unparsed), "stamp": list(stamp)}:
+                self.candidates.update(orders)
+                for name in map(str, unparsed):
+                    self._unparsed.setdefault(name, WatchedPath(self.directory / name))
+                return tuple(stamp)
+        raise ValueError("not an index")
+
+    def _save_index(self, stamp: tuple[int, ...] | None) -> None:
+        header = {"stamp": stamp or (), "orders": self.candidates, "unparsed": [*self._unparsed]}
+        text = "\n".join([json.dumps(header), *self._known_names()])
+        with suppress(OSError):
+            write_atomically(self._index, text.encode(), durable=False)
+
+
+def _is_record(name: str) -> bool:
+    return name.startswith("art_") and name.endswith(".json") and name.isprintable()
