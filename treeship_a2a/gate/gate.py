@@ -1,0 +1,147 @@
+"""The gate: asks whether work may go on, and signs a refusal when it may not."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+import weakref
+from collections.abc import Iterable
+from time import monotonic
+from typing import Any
+
+from treeship_a2a.core.actors import Actors, uris_of
+from treeship_a2a.core.errors import Halted, InvalidInput, Unavailable
+from treeship_a2a.core.halts import WORK_KINDS, Halt
+from treeship_a2a.core.refusals import Refusal, Verdict
+from treeship_a2a.core.text import printable
+from treeship_a2a.gate.metrics import register_metrics
+from treeship_a2a.gate.view import View, is_strict
+from treeship_a2a.gate.watch import Watch, live_watches
+from treeship_a2a.store.location import Location, PathArgument, locate
+
+logger = logging.getLogger("treeship_a2a")
+
+DEFAULT_STALENESS = 5.0
+
+
+class Gate:
+    """Enforces a workspace's halts in this process. Make one and keep it.
+
+    Args:
+        workspace: Its directory; else `$TREESHIP_A2A_HOME`, else `~/.treeship-a2a`.
+            Created if there is none.
+        agent: This service's own actor; else `$TREESHIP_ACTOR`.
+        strict: Whether to refuse when the check cannot run; true unless `TREESHIP_STRICT=0`.
+        work: `task`, `batch` or `loop`, which decides the scopes that apply.
+        stages: What `status` shows as this gate's coverage.
+    """
+
+    def __init__(
+        self,
+        workspace: PathArgument | Location | None = None,
+        *,
+        agent: str | None = None,
+        strict: bool | None = None,
+        work: str = "task",
+        stages: Iterable[str] = ("check",),
+    ) -> None:
+        if work not in WORK_KINDS:
+            raise InvalidInput(f"work is one of {', '.join(WORK_KINDS)}, not {work!r}")
+        self.location = locate(workspace)
+        self.service = uris_of(agent or os.environ.get("TREESHIP_ACTOR"))
+        self.strict = is_strict(strict)
+        self.work = work
+        #: Gates with equal `rules` give the same verdicts.
+        self.rules = (self.location, self.service, work)
+        self._view = View(self.location, work)
+        self._outage_told = False
+        settings = {"agent": next(iter(self.service), None), "work": work, "strict": self.strict}
+        self.watch = Watch(self._view, dict(settings), _staleness_bound())
+        self.watch.presence.coverage.update(stages)
+        weakref.finalize(self, self.watch.dismiss_threads).atexit = False
+        register_metrics()
+        self.watch.refresh()
+
+    def check(self, actor: str | None = None) -> Halt | None:
+        """The halt that stands against `actor` or this service, or None. Signs nothing.
+
+        Raises Unavailable when no known halt applies and the check cannot run.
+        """
+        watch = self.watch
+        if monotonic() >= watch.fresh_until:
+            watch.refresh()
+        actors = self._actors(actor)
+        watch.presence.seen[actors] = None
+        if match := self._view.halts.match(actors, self.work, time.time):
+            return match[0]
+        if watch.outage or self._outage_told:
+            self.on_outage(watch.outage)
+        return None
+
+    async def admit(self, actor: str | None = None) -> None:
+        """Return if `actor` may go on. Otherwise sign a refusal and raise Halted.
+
+        Raises Unavailable when no known halt applies and the check cannot run.
+        """
+        await self.enforce(self._actors(actor), "check")
+
+    def close(self) -> None:
+        """Record what is pending and stop the gate's threads. Exit does this too."""
+        self.watch.close()
+
+    # What follows is for the package's own enforcement points.
+
+    async def enforce(self, actors: Actors, stage: str, **details: Any) -> None:
+        self.watch.presence.seen[actors] = None
+        if verdict := self.judge(actors):
+            raise await self.refuse(verdict, stage, **details)
+        self.on_outage(self.watch.outage)
+
+    def judge(self, actors: Actors) -> Verdict | None:
+        """The verdict by the halts that are known; `watch.outage` says if that is all of them."""
+        if monotonic() >= self.watch.fresh_until:
+            self.watch.refresh()
+        return self._view.verdict(actors)
+
+    def on_outage(self, cause: str | None) -> None:
+        """Raise Unavailable for work about to be admitted unchecked, unless not strict."""
+        if cause and self.strict:
+            raise Unavailable(cause)
+        if cause and not self._outage_told:
+            sys.stderr.write(
+                f"treeship-a2a: admitting work unchecked, as strict is off: {printable(cause)}\n"
+            )
+        self._outage_told = cause is not None
+
+    async def refuse(self, verdict: Verdict, stage: str, **details: Any) -> Halted:
+        halted = await self.watch.recorder.record(Refusal(verdict, stage, details))
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("refused %r at %s: %s", verdict.actor, stage, halted)
+        return halted
+
+    def _actors(self, actor: str | None) -> Actors:
+        return Actors(uris_of(actor) or self.service, (), self.service)
+
+
+def ready() -> bool:
+    """Whether this process has a gate and every one can run its check, for a readiness probe.
+
+    A halt does not make it false: a halted service must stay reachable to say so.
+    """
+    watches = [watch for watch in list(live_watches) if watch.is_wanted]
+    for watch in watches:
+        watch.refresh()
+    return bool(watches) and not any(watch.outage for watch in watches)
+
+
+def _staleness_bound() -> float:
+    text = os.environ.get("TREESHIP_A2A_STALENESS", "").strip()
+    try:
+        seconds = float(text or DEFAULT_STALENESS)
+    except ValueError:
+        seconds = 0.0
+    if not 1 <= seconds <= 3600:
+        raise InvalidInput(f"$TREESHIP_A2A_STALENESS is 1 to 3600 seconds, not {text!r}")
+    return seconds

@@ -1,0 +1,69 @@
+"""The gates' OpenTelemetry instruments. All are read on collection, so requests pay nothing."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache
+from math import isfinite
+from typing import Any
+
+from treeship_a2a.core.refusals import STAGES
+from treeship_a2a.gate.watch import Watch, live_watches
+
+Readings = Iterator[tuple[float, dict[str, str]]]
+
+
+@cache
+def register_metrics() -> None:
+    try:
+        from opentelemetry.metrics import Observation, get_meter
+    except ImportError:  # then nothing in this process could export them
+        return
+
+    def callback(read: Callable[[list[Watch]], Readings]) -> list[Any]:
+        return [lambda _options: [Observation(*reading) for reading in read(list(live_watches))]]
+
+    meter = get_meter("treeship_a2a")
+    counter, gauge = meter.create_observable_counter, meter.create_observable_gauge
+    counter("treeship_a2a.refusals", callback(_refusals), "{refusal}", "Refusals under a halt")
+    counter(
+        "treeship_a2a.receipts.unrecorded",
+        callback(_unrecorded),
+        "{refusal}",
+        "Refusals that carried no receipt",
+    )
+    gauge("treeship_a2a.halts.standing", callback(_standing), "{halt}", "Halts in force")
+    gauge("treeship_a2a.view.age", callback(_age), "s", "Time since the ledger was last read")
+    gauge("treeship_a2a.ready", callback(_ready), "1", "1 if the halt check can run")
+
+
+def _refusals(watches: list[Watch]) -> Readings:
+    for stage in STAGES:
+        yield sum(watch.recorder.by_stage[stage] for watch in watches), {"stage": stage}
+
+
+def _unrecorded(watches: list[Watch]) -> Readings:
+    yield sum(watch.recorder.without_receipt for watch in watches), {}
+
+
+def _standing(watches: list[Watch]) -> Readings:
+    now = time.time()
+    halts = {
+        halt for watch in watches if watch.is_wanted for halt in watch.view.halts.standing(now)
+    }
+    by_source = Counter({"ledger": 0})
+    by_source.update(halt.source for halt in halts)
+    for source, number in by_source.items():
+        yield number, {"source": source}
+
+
+def _age(watches: list[Watch]) -> Readings:
+    ages = [time.monotonic() - watch.ledger_read_at for watch in watches if watch.is_wanted]
+    if ages and isfinite(max(ages)):
+        yield max(ages), {}
+
+
+def _ready(watches: list[Watch]) -> Readings:
+    yield int(not any(watch.outage for watch in watches if watch.is_wanted)), {}
