@@ -1,0 +1,1 @@
+"""What operators do, shared by the Python API, the command and the console."""

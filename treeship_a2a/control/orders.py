@@ -1,0 +1,48 @@
+"""Giving an order and reporting its effect: recorded, enforced and tasks stopped, each apart."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from treeship_a2a.control.fleet import Report, await_gates
+from treeship_a2a.control.listing import ledger_warnings
+from treeship_a2a.control.workspace import Workspace, how_to_end
+
+
+def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **terms: Any) -> Report:
+    workspace.confirmation_wait = 0
+    halt = workspace.halt(actor, **terms)
+    return {"status": "halted", **halt.to_json(), **_effect(workspace, halt.id, timeout, hosts)}
+
+
+def give_lift(
+    workspace: Workspace, actor: str, timeout: float, hosts: int, reason: str | None, by: str | None
+) -> Report:
+    workspace.confirmation_wait = 0
+    lifted = workspace.lift(actor, reason, lifted_by=by)
+    lifts = [{"lift": lift.id, "halt": lift.payload["halt"]} for lift in lifted.lifts]
+    return {
+        "status": "lifted",
+        "actor": lifted.actor,
+        **(lifts[0] if lifts else {"lift": None, "halt": None}),
+        "issued_at": lifted.lifts[0].payload["issued_at"] if lifts else None,
+        "lifts": lifts,
+        "archived": lifted.archived and str(lifted.archived),
+        "still_halted_by": [
+            {**halt.to_json(), "to_end": how_to_end(halt)} for halt in lifted.still_halted_by
+        ],
+        **_effect(workspace, lifted.lifts[-1].id if lifts else None, timeout, hosts),
+    }
+
+
+def _effect(workspace: Workspace, order_id: str | None, timeout: float, hosts: int) -> Report:
+    chain = workspace.chain
+    workspace.view.refresh_ledger()
+    state = order_id and await_gates(chain, chain.book.orders[order_id], timeout, hosts)
+    outage = workspace.view.outage()
+    return {
+        "workspace": str(workspace.path),
+        "enforcement": state,
+        "warnings": ledger_warnings(workspace)
+        + [f"gates refuse all work: {outage}"] * bool(outage),
+    }

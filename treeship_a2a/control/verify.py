@@ -1,0 +1,260 @@
+"""Verifying a ledger, a package or a receipt, and saying what that does and does not prove."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from io import BytesIO
+from typing import Any, BinaryIO
+
+from treeship_a2a.core.audit import Audit, Fault
+from treeship_a2a.core.ed25519 import KEY_SIZE, format_public_key
+from treeship_a2a.core.errors import InvalidRecord
+from treeship_a2a.core.halts import LEDGER, HaltSet
+from treeship_a2a.core.keyring import Keyring
+from treeship_a2a.core.orders import OrderBook
+from treeship_a2a.core.records import (
+    BLOCKED,
+    MAX_RECORD_BYTES,
+    SIGN1_TAG,
+    Record,
+    decode_record,
+    to_json,
+)
+from treeship_a2a.core.refusals import decode_receipt, verify_receipt
+from treeship_a2a.core.stretches import Single, Stretch, examine
+from treeship_a2a.store.chain import Chain
+from treeship_a2a.store.ledger import Search
+from treeship_a2a.store.packages import read_records
+
+Outcome = dict[str, Any]
+#: Told how many records have been checked so far.
+Progress = Callable[[int], None]
+
+_BATCH_RECORDS = 1000
+_BATCH_BYTES = 1 << 20
+_UNPINNED = "the signer is unproven: give the workspace's root public key with --key"
+_LIMITS = (
+    "that work which passed no gate was stopped, or that a gate recorded every refusal; "
+    "times and operators' names are their signers' word"
+)
+
+
+def verify_file(file: BinaryIO, root: bytes | None, progress: Progress | None = None) -> Outcome:
+    """Verify a package, or a single receipt as CBOR or text. Without `root`, never `ok`."""
+    head = file.read(2 * MAX_RECORD_BYTES + 1)
+    try:
+        is_receipt = decode_receipt(head).kind == BLOCKED
+    except InvalidRecord:
+        is_receipt = bool(head) and head[:1] != SIGN1_TAG
+    if is_receipt:
+        return _verify_one(head, root)
+    audit = Audit(Keyring(root or _claimed_root(head)), is_package=True)
+    fault = _run(audit, read_records(file, head), progress)
+    if not fault and not root:
+        fault = Fault(_UNPINNED)
+    outcome = _outcome("package", audit, fault)
+    if not fault:
+        outcome["proven"].append(f"the seal closes {outcome['session']}: no record is missing")
+        outcome["unproven"].append("that no key was retired after the seal")
+    return outcome
+
+
+def verify_ledger(
+    chain: Chain, root: bytes, kept: Iterable[BinaryIO] = (), progress: Progress | None = None
+) -> Outcome:
+    """Verify the whole ledger, and that it still holds the receipts or seals in `kept`."""
+    audit = Audit(Keyring(root, chain.config.workspace_id), is_package=False)
+    fault = _run(audit, (row.record for row in chain.ledger.rows(Search())), progress)
+    witnesses = []
+    if not fault:
+        try:
+            _check_no_loss(chain, audit)
+            witnesses = [_check_holds(chain, file) for file in kept]
+        except Fault as error:
+            fault = error
+    outcome = _outcome("ledger", audit, fault)
+    if not fault:
+        outcome["proven"] += [f"it holds record {each.seq} ({each.id})" for each in witnesses]
+        sealed = f"past its last seal, record {audit.seal.seq}" if audit.seal else "until sealed"
+        outcome["unproven"].append(
+            f"that nothing was cut from the end: the ledger is open {sealed}, and only a receipt or "
+            "seal kept elsewhere can show a lost tail (--against)"
+        )
+    return outcome
+
+
+def _run(audit: Audit, records: Iterable[bytes], progress: Progress | None) -> Fault | None:
+    try:
+        for items in _examine_in_parallel(audit.book.keyring, records):
+            for item in items:
+                audit.take(item)
+            if progress:
+                progress(audit.records)
+        audit.finish()
+    except Fault as fault:
+        return fault
+    except InvalidRecord as error:
+        return audit.fault_at_next(str(error))
+    return None
+
+
+def _examine_in_parallel(
+    keyring: Keyring, records: Iterable[bytes]
+) -> Iterator[list[Stretch | Single]]:
+    """Examine batches on every core, a few ahead of the audit, and yield them in order."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    pending: deque[Future[list[Stretch | Single]]] = deque()
+    pool = None
+    with ExitStack() as stack:
+        try:
+            for number, batch in enumerate(_batches(records)):
+                keys = {key.id: key.public for key in keyring.keys.values()}
+                # The first holds the keys, and a short file is done before a pool could start.
+                if number < 2 or cores == 1:
+                    yield examine(batch, keys)
+                    continue
+                if pool is None:
+                    pool = ProcessPoolExecutor(min(cores, 61))  # the most that Windows allows
+                    stack.callback(pool.shutdown, cancel_futures=True)
+                pending.append(pool.submit(examine, batch, keys))
+                if len(pending) > 2 * cores:
+                    yield pending.popleft().result()
+        except InvalidRecord:  # what comes before an unreadable record may hold an earlier fault
+            yield from (future.result() for future in pending)
+            raise
+        yield from (future.result() for future in pending)
+
+
+def _batches(records: Iterable[bytes]) -> Iterator[list[bytes]]:
+    batch: list[bytes] = []
+    size, limit = 0, 64
+    try:
+        for data in records:
+            batch.append(data)
+            size += len(data)
+            if len(batch) >= limit or size >= _BATCH_BYTES:
+                yield batch
+                batch, size, limit = [], 0, min(4 * limit, _BATCH_RECORDS)
+    except InvalidRecord:
+        yield batch
+        raise
+    yield batch
+
+
+def _claimed_root(head: bytes) -> bytes:
+    """The key that a package says is its root, good only for checking it against itself."""
+    try:
+        first = decode_record(next(read_records(BytesIO(head)), b""))
+    except InvalidRecord:
+        return bytes(KEY_SIZE)
+    public = first.payload.get("public_key")
+    return public if isinstance(public, bytes) else bytes(KEY_SIZE)
+
+
+def _check_no_loss(chain: Chain, audit: Audit) -> None:
+    with chain.lock:
+        chain.refresh()
+        chain.read_ledger()  # a marker can be seen just before its row
+        for order in chain.book.loose.values():
+            raise Fault(f"a marker holds {order.id}, which the ledger lacks: it was rolled back")
+        for order in audit.book.orders.values():
+            if order.digest not in chain.follower.held:
+                raise Fault("it is filed under another kind, so gates miss it", order.seq, order.id)
+    for recovery in audit.recoveries:
+        if audit.start and recovery.seq > audit.start.seq:
+            problem = (
+                "records were lost before it, as in a rollback; `session close` acknowledges it"
+            )
+            raise Fault(problem, recovery.seq, recovery.id)
+
+
+def _check_holds(chain: Chain, file: BinaryIO) -> Record:
+    """Check that the ledger holds a kept receipt or seal, or the seal that ends a package."""
+    head = file.read(2 * MAX_RECORD_BYTES + 1)
+    book = OrderBook(Keyring(chain.config.root, chain.keyring.workspace), HaltSet())
+    for key in chain.keyring.keys.values():
+        book.keyring.keys[key.id] = key._replace(retirement=None)
+    try:
+        try:
+            record = decode_receipt(head)
+        except InvalidRecord:
+            (last,) = deque(read_records(file, head), maxlen=1) or [b""]
+            record = decode_record(last)
+        book.accept_credentials(record)
+        book.keyring.signer_of(record)
+    except InvalidRecord as error:
+        raise Fault(f"the kept receipt or seal does not verify: {error}") from None
+    rows = chain.ledger.page(Search(after_seq=record.seq - 1, before_seq=record.seq + 1), 1)
+    if not rows or decode_record(rows[0].record).id != record.id:
+        raise Fault("the ledger has lost it: its tail was cut or rewritten", record.seq, record.id)
+    return record
+
+
+def _verify_one(data: bytes, root: bytes | None) -> Outcome:
+    outcome = _verdict("receipt", root, None)
+    try:
+        if root is None:
+            decode_receipt(data)
+            return _verdict("receipt", root, Fault(_UNPINNED))
+        receipt = verify_receipt(data, format_public_key(root))
+    except InvalidRecord as error:
+        return _verdict("receipt", root, Fault(f"not a valid package or receipt: {error}"))
+    outcome["proven"].append(f"{receipt.kid}, enrolled under this root, signed the refusal")
+    outcome["unproven"] += [
+        "key retirement is unchecked: a receipt alone cannot show that its key was never retired",
+        "that the halt it cites covered the actor, which a sealed session shows"
+        if receipt.meta.get("source") in (LEDGER, None)
+        else "the halt it cites is from outside the ledger, and attested by the gate alone",
+    ]
+    fields = ("id", "seq", "kind", "timestamp", "session", "kid", "payload", "meta")
+    shown = {name: to_json(getattr(receipt, name)) for name in fields}
+    return {**outcome, "records": 1, "session": receipt.session, "receipt": shown}
+
+
+def _verdict(subject: str, root: bytes | None, fault: Fault | None) -> Outcome:
+    return {
+        "ok": fault is None,
+        "subject": subject,
+        "root": format_public_key(root) if root else None,
+        "fault": fault and {"problem": str(fault), "seq": fault.seq, "record": fault.record},
+        "proven": [],
+        "unproven": [],
+    }
+
+
+def _outcome(subject: str, audit: Audit, fault: Fault | None) -> Outcome:
+    findings = audit.findings
+    outcome = _verdict(subject, audit.book.keyring.root, fault)
+    if fault is None:
+        outcome["proven"] = [
+            f"all {audit.records} records are signed under this root, by keys with the right to",
+            "each chains onto the one before, with no gap",
+            "each refusal under a ledger halt cites one that covered it, as its gate knew then",
+        ]
+        outcome["unproven"] = [*_caveats(audit), _LIMITS]
+    session = audit.start.session if audit.start else None
+    return {**outcome, "records": audit.records, "session": session, **findings.to_json()}
+
+
+def _caveats(audit: Audit) -> Iterator[str]:
+    findings = audit.findings
+    for source, count in findings.attested.items():
+        yield f"{count} refusals cite a halt from {source}, attested by the gate alone"
+    if findings.summarised:
+        yield f"{findings.summarised} refusals carried no receipt, and are only counted"
+    if findings.ignored_cancellations:
+        yield f"that {findings.ignored_cancellations} tasks stopped: they ignored the cancellation"
+    if findings.by_stage["running"]:
+        yield "that the threads and subprocesses of cancelled tasks ended"
+    for what, count in findings.not_understood.items():
+        yield f"the meaning of {count} records, chained and signed: {what}"
+    for recovery in audit.recoveries:
+        yield f"what was lost before record {recovery.seq}: the ledger had been rolled back"
+    if audit.seal and audit.seal.payload.get("written_off"):
+        yield f"what the orders said that the seal at record {audit.seal.seq} wrote off"
