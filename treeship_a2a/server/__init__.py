@@ -1,0 +1,1 @@
+"""Enforcement inside an A2A server."""

@@ -1,0 +1,154 @@
+"""One call of an executor: checked on receipt, and cancelled when a halt covers it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any
+
+from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.errors import Refused, Unavailable
+from treeship_a2a.core.refusals import Verdict
+from treeship_a2a.gate.gate import Gate
+from treeship_a2a.gate.runs import RUN_ATTRIBUTE, Run, current_run
+from treeship_a2a.server.events import FencedQueue, final_event
+
+logger = logging.getLogger("treeship_a2a")
+
+#: Seconds that a cancelled executor has to clean up before it is cancelled again. After the
+#: second such wait it is reported as having ignored the cancellation.
+GRACE = 0.4
+#: Seconds that an executor's own `cancel` may take.
+_CLEANUP_LIMIT = 10.0
+
+Execute = Callable[[Any, Any], Coroutine[Any, Any, None]]
+
+_unawaited: set[asyncio.Task[None]] = set()
+
+
+async def supervise(
+    gate: Gate, actors: Actors, executor: Any, execute: Execute, context: Any, queue: Any
+) -> None:
+    outer: Run | None = getattr(context, RUN_ATTRIBUTE, None)
+    if outer and outer.gate.rules == gate.rules and outer in outer.gate.watch.runs.active:
+        await execute(context, queue)  # guarded twice, which must not sign two receipts
+        return
+    if actors.service != gate.service:
+        actors = actors._replace(service=gate.service)
+    run, active = Run(gate, actors), gate.watch.runs.active
+    # Listed before the check, so that a new halt is seen by the one or the other.
+    active.add(run)
+    try:
+        gate.watch.presence.seen[actors] = None
+        verdict = gate.judge(actors)
+        if (verdict or gate.watch.outage) and await _reject(run, verdict, context, queue):
+            return
+        fenced = FencedQueue(queue, run)
+        setattr(context, RUN_ATTRIBUTE, run)
+        variables = copy_context()
+        variables.run(current_run.set, run)
+        # A task of its own, so that an executor that will not end can be left behind.
+        task = run.wake.get_loop().create_task(execute(context, fenced), context=variables)
+        task.add_done_callback(run.rouse)
+        cancellation = None
+        try:
+            await run.wake
+        except asyncio.CancelledError as error:
+            cancellation = error
+            await _pass_on_cancellation(run, task)
+        if run.verdict and not (task.done() and fenced.has_final_answer()):
+            ended = await _end(task, executor, context, fenced)
+            await _publish_stop(run, run.verdict, context, fenced, ended=ended)
+        else:
+            task.result()
+        if cancellation:
+            raise cancellation
+    finally:
+        active.discard(run)
+
+
+async def _reject(run: Run, verdict: Verdict | None, context: Any, queue: Any) -> bool:
+    gate = run.gate
+    refused: Refused
+    if verdict:
+        gate.watch.runs.active.discard(run)
+        refused = await gate.refuse(verdict, "receipt", **_ids_of(context))
+    elif gate.strict:
+        refused = Unavailable()
+    else:
+        gate.on_outage(gate.watch.outage)
+        return False
+    has_task = context.current_task is not None
+    await queue.enqueue_event(final_event(context, "rejected", refused, has_task=has_task))
+    return True
+
+
+async def _pass_on_cancellation(run: Run, task: asyncio.Task[None]) -> None:
+    """The SDK cancelled us. An executor that shrugs that off must stay within a halt's reach."""
+    while not run.verdict and task.cancel():
+        run.wake = task.get_loop().create_future()
+        with suppress(asyncio.CancelledError):
+            if not run.verdict:
+                await run.wake
+
+
+async def _end(task: asyncio.Task[None], executor: Any, context: Any, fenced: FencedQueue) -> bool:
+    """Cancel the executor, and say whether it ended."""
+    _keep(task).cancel()
+    # Its own cancel() is where an executor ends its threads and subprocesses.
+    _keep(asyncio.create_task(_ask_to_cancel(executor, context, fenced)))
+    await asyncio.sleep(0)
+    for _ in range(2):
+        if not task.done():
+            await asyncio.wait([task], timeout=GRACE)
+            task.cancel()
+    if task.done():
+        return True
+    logger.error("the executor of the halted task %r ignores cancellation", context.task_id)
+    _cancel_until_done(task)
+    return False
+
+
+async def _publish_stop(
+    run: Run, verdict: Verdict, context: Any, fenced: FencedQueue, *, ended: bool
+) -> None:
+    run.gate.watch.runs.settle(run, verdict.halt.id, ended=ended)
+    outcome = "ended" if ended else "ignored_cancellation"
+    halted = await run.gate.refuse(verdict, "running", executor=outcome, **_ids_of(context))
+    if not fenced.has_final_answer():
+        has_task = fenced.has_task or context.current_task is not None
+        await fenced.inner.enqueue_event(
+            final_event(context, "canceled", halted, has_task=has_task)
+        )
+
+
+async def _ask_to_cancel(executor: Any, context: Any, fenced: FencedQueue) -> None:
+    with suppress(Exception):  # many executors' cancel() only raises
+        async with asyncio.timeout(_CLEANUP_LIMIT):
+            await executor.cancel(context, fenced)
+
+
+def _ids_of(context: Any) -> dict[str, str | None]:
+    message = context.message
+    return {"task_id": context.task_id, "message_id": message.message_id if message else None}
+
+
+def _keep(task: asyncio.Task[None]) -> asyncio.Task[None]:
+    """Hold a task that nobody awaits until it ends; how it ends no longer matters."""
+    _unawaited.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[None]) -> None:
+    _unawaited.discard(task)
+    if not task.cancelled():
+        task.exception()
+
+
+def _cancel_until_done(task: asyncio.Task[None]) -> None:
+    if task.cancel():
+        task.get_loop().call_later(GRACE, _cancel_until_done, task)
