@@ -1,0 +1,1 @@
+"""Enforcement in an orchestrator, and reading the refusals that it gets."""

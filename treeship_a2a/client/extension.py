@@ -1,0 +1,37 @@
+"""The AgentCard extension by which an agent says which workspace it obeys."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from treeship_a2a.core.actors import uris_of
+from treeship_a2a.core.ed25519 import format_public_key
+from treeship_a2a.gate.watch import create_if_local
+from treeship_a2a.store.location import PathArgument, locate, read_config
+
+EXTENSION_URI = "urn:treeship-a2a:halt:v1"
+
+
+def card_extension(workspace: PathArgument | None = None, *, agent: str | None = None) -> Any:
+    """An optional `AgentExtension` with the root public key, for `capabilities.extensions`.
+
+    Add it before the card is signed. Its `agent` lets an orchestrator's own halt name this one.
+    """
+    from a2a.types import AgentExtension
+
+    location = locate(workspace)
+    create_if_local(location)
+    params = {"public_key": format_public_key(read_config(location).root)}
+    if service := uris_of(agent or os.environ.get("TREESHIP_ACTOR")):
+        params["agent"] = service[0]
+    description = "Obeys signed halts, and refuses with blocked.v1 receipts under this key."
+    return AgentExtension(uri=EXTENSION_URI, description=description, required=False, params=params)
+
+
+def agent_named_by(card: Any) -> str | None:
+    extensions = getattr(getattr(card, "capabilities", None), "extensions", None) or ()
+    for extension in extensions:
+        if extension.uri == EXTENSION_URI and "agent" in (extension.params or ()):
+            return str(extension.params["agent"])
+    return None

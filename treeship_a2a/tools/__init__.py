@@ -1,0 +1,1 @@
+"""Enforcement on tool calls."""
