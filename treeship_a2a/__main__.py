@@ -1,0 +1,20 @@
+"""The entry point. The hook runs on every tool call, so it never loads the command library."""
+
+import sys
+
+_HOOK_MANAGEMENT = {"install", "uninstall", "--help", "-h"}
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["hook"] and _HOOK_MANAGEMENT.isdisjoint(arguments):
+        from treeship_a2a.tools.hook import run_hook
+
+        run_hook(arguments[1:])
+    from treeship_a2a.cli.main import command
+
+    command(prog_name="treeship-a2a", windows_expand_args=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `treeship-a2a` command."""

@@ -1,0 +1,104 @@
+"""What every command shares: its options, its output and its exit codes."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, NamedTuple, NoReturn
+
+import click
+
+from treeship_a2a.control.workspace import Workspace
+from treeship_a2a.core.errors import NoWorkspace, TreeshipError
+from treeship_a2a.core.text import printable
+from treeship_a2a.store.location import Location, locate, setting
+
+FAILED, NO_WORKSPACE = 1, 3
+
+Command = Callable[..., None]
+_SHARED_OPTIONS = (
+    click.option("--key-file", metavar="FILE", help="Sign with this key, not the workspace's."),
+    click.option(
+        "--workspace", metavar="DIR", help="Default: $TREESHIP_A2A_HOME, else ~/.treeship-a2a."
+    ),
+    click.option("--format", "output", type=click.Choice(["text", "json"]), help="Default: text."),
+)
+
+
+class Invocation(NamedTuple):
+    workspace_path: str | None
+    key_file: str | None
+    as_json: bool
+
+    @property
+    def location(self) -> Location:
+        return locate(self.workspace_path, self.key_file)
+
+    def open(self, *, signing: bool = False) -> Workspace:
+        """The workspace, which must exist. With `signing`, ask for a passphrase if one is due."""
+        workspace = Workspace(self.location, create=False)
+        if signing:
+            workspace.chain.require_key()
+            key_file = workspace.writer.key_file
+            if key_file.has_passphrase() and not key_file.passphrase and sys.stdin.isatty():
+                key_file.passphrase = click.prompt("Passphrase", hide_input=True, err=True)
+        return workspace
+
+    def report(self, data: dict[str, Any], lines: Iterable[str]) -> None:
+        """Print `data` as JSON, or else `lines`, in which nobody's text can move the cursor."""
+        if self.as_json:
+            click.echo(json.dumps(data))
+        else:
+            click.echo("\n".join(map(printable, lines)))
+
+    def fail(self, message: object, code: int = FAILED) -> NoReturn:
+        if self.as_json:
+            click.echo(json.dumps({"status": "error", "error": str(message)}), err=True)
+        else:
+            click.echo(f"error: {printable(message)}", err=True)
+        sys.exit(code)
+
+
+def shared_options(function: Command) -> Command:
+    for option in _SHARED_OPTIONS:
+        function = option(function)
+    return function
+
+
+def invoked(function: Command) -> Command:
+    """Give a command the shared options, here or before its name, as its first argument."""
+
+    @wraps(function)
+    def run(**options: Any) -> None:
+        context: click.Context | None = click.get_current_context()
+        shared = {name: options.pop(name) for name in ("workspace", "key_file", "output")}
+        while context := context and context.parent:
+            shared = {name: value or context.params.get(name) for name, value in shared.items()}
+        invocation = Invocation(shared["workspace"], shared["key_file"], shared["output"] == "json")
+        try:
+            function(invocation, **options)
+        except NoWorkspace as error:
+            invocation.fail(error, NO_WORKSPACE)
+        except TreeshipError as error:
+            invocation.fail(error)
+
+    return shared_options(run)
+
+
+def fields(**values: object) -> list[str]:
+    """Indented `name: value` lines, for the values that are set."""
+    return [f"  {name + ':':<12}{value}" for name, value in values.items() if value or value == 0]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def new_passphrase(wanted: bool) -> str | None:
+    if not wanted:
+        return None
+    return setting("TREESHIP_A2A_PASSPHRASE") or str(
+        click.prompt("New passphrase", hide_input=True, confirmation_prompt=True, err=True)
+    )

@@ -1,0 +1,79 @@
+"""`console` and `tokens`."""
+
+from __future__ import annotations
+
+import socket
+
+import click
+
+from treeship_a2a.cli.common import Invocation, fields, invoked, shared_options
+from treeship_a2a.core.errors import InvalidInput
+from treeship_a2a.store.tokens import TOKEN_RIGHTS, Tokens
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), default=8477, show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="Elsewhere, put TLS in front.")
+@invoked
+def console(invocation: Invocation, host: str, port: int) -> None:
+    """Serve the incident console and its API. The first start prints a way in."""
+    import uvicorn
+
+    from treeship_a2a.console import create_app
+
+    workspace = invocation.open(signing=True)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InvalidInput(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    address = f"[{host}]" if family == socket.AF_INET6 else host
+    url = f"http://{address}:{listener.getsockname()[1]}/"
+    known = Tokens(workspace.path)
+    secret = None if known.were_ever_made() else known.add("first-operator", TOKEN_RIGHTS)
+    # A fragment is never sent, so the token stays out of access logs.
+    way_in = (
+        f"open {url}#token={secret}" if secret else f"open {url} and give a token (`tokens add`)"
+    )
+    lines = [f"console for {workspace.path}", way_in]
+    if secret:
+        lines.append("that token may view, halt and lift, and is shown only this once")
+    invocation.report({"url": url, "token": secret, "workspace": str(workspace.path)}, lines)
+    config = uvicorn.Config(create_app(workspace), log_level="warning", timeout_graceful_shutdown=2)
+    uvicorn.Server(config).run([listener])
+
+
+@click.group()
+@shared_options
+def tokens(**_: object) -> None:
+    """Make, list and revoke the console's tokens."""
+
+
+@tokens.command()
+@click.argument("name")
+@click.option("--rights", required=True, help=f"Some of {','.join(TOKEN_RIGHTS)}.")
+@invoked
+def add(invocation: Invocation, name: str, rights: str) -> None:
+    """Make a token. Its NAME is signed into each order that it gives."""
+    secret = Tokens(invocation.open().path).add(name, rights.replace(",", " ").split())
+    result = {"name": name, "token": secret}
+    invocation.report(result, ["token made; it is shown only this once", *fields(**result)])
+
+
+@tokens.command(name="list")
+@invoked
+def list_tokens(invocation: Invocation) -> None:
+    """List the tokens' names and rights."""
+    listed = Tokens(invocation.open().path).all()
+    lines = [f"{each.created_at}  {','.join(each.rights):<14}  {each.name}" for each in listed]
+    invocation.report({"tokens": [each._asdict() for each in listed]}, lines or ["no tokens"])
+
+
+@tokens.command()
+@click.argument("name")
+@invoked
+def revoke(invocation: Invocation, name: str) -> None:
+    """Revoke a token at once, ending its open streams too."""
+    Tokens(invocation.open().path).revoke(name)
+    invocation.report({"status": "revoked", "name": name}, [f"token {name} revoked"])

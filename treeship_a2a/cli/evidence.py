@@ -1,0 +1,226 @@
+"""`session`, `verify` and `report`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from io import BytesIO
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from treeship_a2a.cli.common import FAILED, Invocation, count, fields, invoked, shared_options
+from treeship_a2a.control.sessions import find_seal, list_sessions, package_records, seal_session
+from treeship_a2a.control.timeline import describe_event, headline
+from treeship_a2a.control.verify import Outcome, Progress, verify_file, verify_ledger
+from treeship_a2a.core.ed25519 import parse_public_key
+from treeship_a2a.core.errors import InvalidInput, NoWorkspace
+from treeship_a2a.core.records import Record
+from treeship_a2a.core.text import to_base64url
+from treeship_a2a.store.chain import Chain
+from treeship_a2a.store.location import read_config
+from treeship_a2a.store.packages import new_file
+
+_out_option = click.option(
+    "--out", type=click.Path(path_type=Path), required=True, help="The file to write."
+)
+_force_option = click.option("--force", is_flag=True, help="Replace the file if it exists.")
+_key_option = click.option("--key", help="The root public key. Default: the workspace's.")
+#: How a record begins as text.
+_RECEIPT_TEXT = "0oR"
+
+
+@click.group()
+@shared_options
+def session(**_: object) -> None:
+    """Seal and export sessions. One is always open."""
+
+
+@session.command()
+@invoked
+def status(invocation: Invocation) -> None:
+    """Show the open session."""
+    for current in list_sessions(invocation.open().chain)[-1:]:
+        shown = {name: current[name] for name in ("session", "name", "started_at", "records")}
+        invocation.report(current, ["open session", *fields(**shown)])
+
+
+@session.command(name="list")
+@invoked
+def list_(invocation: Invocation) -> None:
+    """List the sessions, oldest first."""
+    sessions = list_sessions(invocation.open().chain)
+    lines = (
+        f"{each['session']}  {each['started_at']}  {'open' if each['open'] else 'sealed':<6}  "
+        f"{count(each['records'], 'record'):>18}  {each['name'] or ''}"
+        for each in sessions
+    )
+    invocation.report({"sessions": sessions}, lines)
+
+
+@session.command()
+@click.option("--name", help="What to call the new session.")
+@invoked
+def start(invocation: Invocation, name: str | None) -> None:
+    """Seal the open session and start a new one."""
+    seal, started = seal_session(invocation.open(signing=True), name)
+    result = {"session": started.session, "name": name, "sealed": seal.session}
+    invocation.report(result, ["session started", *fields(**result)])
+
+
+@session.command()
+@_out_option
+@_force_option
+@click.option("--accept-loss", is_flag=True, help="Write off missing or damaged orders.")
+@invoked
+def close(invocation: Invocation, out: Path, force: bool, accept_loss: bool) -> None:
+    """Seal the open session and write its package. Gates keep refusing meanwhile."""
+    workspace = invocation.open(signing=True)
+    with new_file(out, overwrite=force) as file:
+        seal, _ = seal_session(workspace, accept_loss=accept_loss)
+        try:
+            file.writelines(package_records(workspace.chain, seal))
+        except OSError as error:
+            retry = f"run `session export {seal.session} --out FILE`"
+            raise InvalidInput(f"sealed, but not written ({error.strerror}): {retry}") from None
+    _report_package(invocation, "session sealed", workspace.chain, seal, out)
+
+
+@session.command()
+@click.argument("name", metavar="SESSION")
+@_out_option
+@_force_option
+@invoked
+def export(invocation: Invocation, name: str, out: Path, force: bool) -> None:
+    """Write a sealed session's package again, by its id or name."""
+    chain = invocation.open().chain
+    seal = find_seal(chain, name)
+    with new_file(out, overwrite=force) as file:
+        file.writelines(package_records(chain, seal))
+    _report_package(invocation, "session exported", chain, seal, out)
+
+
+@click.command()
+@click.argument("file", required=False)
+@_key_option
+@click.option(
+    "--against",
+    multiple=True,
+    metavar="FILE",
+    help="A receipt, seal or package kept elsewhere, which the ledger must still hold.",
+)
+@invoked
+def verify(invocation: Invocation, file: str | None, key: str | None, against: list[str]) -> None:
+    """Check every signature, link and right.
+
+    FILE is a package or a receipt (or the receipt's text, or - for stdin), and needs only --key.
+    Without FILE, checks the workspace's whole ledger.
+    """
+    if file and against:
+        raise click.UsageError("--against tests the ledger, so it goes without FILE")
+    outcome = _verify(invocation, file, key, against)
+    invocation.report(outcome, _outcome_lines(outcome))
+    sys.exit(0 if outcome["ok"] else FAILED)
+
+
+@click.command()
+@click.argument("file", required=False)
+@_key_option
+@_out_option
+@invoked
+def report(invocation: Invocation, file: str | None, key: str | None, out: Path) -> None:
+    """Write an incident report as one HTML page. Exits as `verify` does."""
+    from treeship_a2a.control.report import render_report
+
+    if file and out.exists() and os.path.exists(file) and out.samefile(file):
+        raise InvalidInput("--out names the evidence itself")
+    with new_file(out, overwrite=out.suffix.lower() in (".html", ".htm")) as page:
+        outcome = _verify(invocation, file, key, [])
+        page.write(render_report(outcome).encode())
+    result = {"ok": outcome["ok"], "fault": outcome["fault"], "report": str(out.absolute())}
+    invocation.report(result, [headline(outcome), *fields(report=result["report"])])
+    sys.exit(0 if outcome["ok"] else FAILED)
+
+
+def _report_package(
+    invocation: Invocation, heading: str, chain: Chain, seal: Record, out: Path
+) -> None:
+    result = {
+        "session": seal.session,
+        "package": str(out.absolute()),
+        "records": seal.payload["count"] + 1,
+        "seal": seal.id,
+    }
+    as_text = to_base64url(seal.encode(chain.keyring.credentials(seal.kid)))
+    invocation.report({**result, "seal_record": as_text}, [heading, *fields(**result)])
+
+
+def _verify(invocation: Invocation, file: str | None, key: str | None, kept: list[str]) -> Outcome:
+    root = parse_public_key(key) if key is not None else None
+    with ExitStack() as stack:
+        progress = stack.enter_context(_progress())
+        if file is None:
+            chain = invocation.open().chain
+            files = [stack.enter_context(_opened(name)) for name in kept]
+            return verify_ledger(chain, root or chain.config.root, files, progress)
+        with suppress(NoWorkspace):
+            root = root or read_config(invocation.location).root
+        return verify_file(stack.enter_context(_opened(file)), root, progress)
+
+
+@contextmanager
+def _opened(name: str) -> Iterator[BinaryIO]:
+    if name.startswith(_RECEIPT_TEXT) and len(name) > 255:
+        yield BytesIO(name.encode(errors="replace"))
+        return
+    try:
+        with click.open_file(name, "rb") as file:
+            yield file  # type: ignore[misc]
+    except OSError as error:
+        raise InvalidInput(f"{name:.200} cannot be read: {error.strerror}") from None
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    """Count records on stderr once the work has taken a while: in place on a terminal."""
+    on_terminal = sys.stderr.isatty()
+    due = time.monotonic() + 1
+
+    def show(records: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + (0.2 if on_terminal else 5)
+            click.echo(
+                f"checked {records:,} records" + "\r" * on_terminal, err=True, nl=not on_terminal
+            )
+
+    yield show
+    if on_terminal:
+        click.echo("\x1b[K", err=True, nl=False)
+
+
+def _outcome_lines(outcome: dict[str, Any]) -> Iterator[str]:
+    yield headline(outcome)
+    if receipt := outcome.get("receipt"):
+        payload = receipt["payload"]
+        yield from fields(
+            receipt=receipt["id"],
+            actor=payload.get("actor"),
+            halt=payload.get("evidence_digest"),
+            stage=receipt["meta"].get("stage"),
+            timestamp=receipt["timestamp"],
+        )
+    if outcome.get("timeline"):
+        yield from ("", "timeline" if outcome["ok"] else "timeline (NOT PROVEN)")
+        for event in outcome["timeline"]:
+            yield f"  {event['timestamp']}  {describe_event(event)}"
+    if stages := outcome.get("refusals", {}).get("by_stage"):
+        by_stage = ", ".join(f"{number:,} at {stage}" for stage, number in stages.items())
+        yield from ("", f"{count(outcome['refusals']['total'], 'refusal')}: {by_stage}")
+    for heading, name in (("proven", "proven"), ("not proven", "unproven")):
+        if outcome[name]:
+            yield from ("", heading, *(f"  - {claim}" for claim in outcome[name]))

@@ -1,0 +1,264 @@
+"""`halt`, `resume` and `status`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import click
+
+from treeship_a2a.cli.common import FAILED, Command, Invocation, count, fields, invoked
+from treeship_a2a.control.fleet import BRIEF_WAIT, Report
+from treeship_a2a.control.listing import list_halts
+from treeship_a2a.control.orders import give_halt, give_lift
+from treeship_a2a.control.status import read_status
+from treeship_a2a.core.actors import EVERYONE
+from treeship_a2a.core.errors import InvalidInput, NoWorkspace, WorkspaceError
+from treeship_a2a.core.halts import SCOPES
+from treeship_a2a.core.presence import SHOWN_FOR
+
+_LONG_WAIT = 10.0
+_EXEMPT = "--exempt-agents"
+
+
+class _HaltCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Let --exempt-agents take several words, as Demerzel's does."""
+        spread: list[str] = []
+        for word in args:
+            is_another = spread[-2:-1] == [_EXEMPT] and not word.startswith("-") and "*" not in word
+            spread += [_EXEMPT, word] if is_another else [word]
+        return super().parse_args(ctx, spread)
+
+
+def _wait_options(function: Command) -> Command:
+    for option in (
+        click.option(
+            "--timeout", type=click.FloatRange(0, 3600), help="Seconds to wait for gates."
+        ),
+        click.option(
+            "--expect-hosts",
+            type=click.IntRange(1),
+            metavar="N",
+            help="As --wait, and at least N hosts must confirm.",
+        ),
+        click.option("--wait", is_flag=True, help="Exit 1 unless there are gates and all confirm."),
+    ):
+        function = option(function)
+    return function
+
+
+@click.command(cls=_HaltCommand)
+@click.argument("actors", nargs=-1, metavar="ACTOR | list")
+@click.option("--lift", is_flag=True, help="End ACTOR's halts instead.")
+@click.option("--reason", help="Signed into the order. Remote callers never see it.")
+@click.option("--for", "duration", metavar="DURATION", help="Expire after, say, 30m or 2h.")
+@click.option("--expires-at", metavar="TIME", help="Expire at, say, 2030-01-31T18:00:00Z.")
+@click.option(
+    _EXEMPT, multiple=True, metavar="ACTOR...", help="Authenticated actors who may go on."
+)
+@click.option("--scope", type=click.Choice(list(SCOPES)), help="Default: global.")
+@click.option("--halted-by", metavar="NAME", help="Who gives the order. Default: the OS user.")
+@click.option("--issue-ref", metavar="REF", help="A ticket to sign into the order.")
+@click.option("--incident-url", metavar="URL", help="A link to sign into the order.")
+@click.option("--demerzel", is_flag=True, help="With '*', also write ~/.demerzel/HALT-ALL.")
+@_wait_options
+@invoked
+def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options: Any) -> None:
+    """Halt an actor, lift its halt, or list the halts.
+
+    ACTOR is a URI, a prefix or '*'. Quote the star.
+
+    \b
+      treeship-a2a halt agent://crawler --reason "off-task network calls"
+      treeship-a2a halt 'agent://acme/*' --for 30m
+      treeship-a2a halt '*' --exempt-agents agent://pager --wait
+      treeship-a2a halt --lift agent://crawler
+      treeship-a2a halt list
+    """
+    waiting = _waiting(options)
+    terms = {name: value for name, value in options.items() if value not in (None, False, ())}
+    if actors == ("list",) and not lift and not terms:
+        _list(invocation)
+    elif lift:
+        if extra := terms.keys() - {"reason", "halted_by"}:
+            names = ", ".join(sorted(extra)).replace("duration", "for").replace("_", "-")
+            raise click.UsageError(f"--lift takes no {names}")
+        _lift(invocation, _one_actor(actors), waiting, terms.get("reason"), terms.get("halted_by"))
+    else:
+        _halt(invocation, _one_actor(actors), waiting, terms)
+
+
+@click.command()
+@click.option("--reason", help="Signed into the order.")
+@_wait_options
+@invoked
+def resume(invocation: Invocation, reason: str | None, **options: Any) -> None:
+    """Lift '*', and archive Demerzel's marker."""
+    _lift(invocation, EVERYONE, _waiting(options), reason, None)
+
+
+@click.command()
+@invoked
+def status(invocation: Invocation) -> None:
+    """Show the halts, the live gates and their recent callers."""
+    state = read_status(invocation.open())
+    invocation.report(state, _status_lines(state))
+    _fail_on_outage(invocation, state)
+
+
+def _waiting(options: dict[str, Any]) -> dict[str, Any]:
+    timeout, hosts = options.pop("timeout"), options.pop("expect_hosts") or 0
+    required = options.pop("wait") or hosts > 0
+    default = _LONG_WAIT if required else BRIEF_WAIT
+    return {
+        "timeout": default if timeout is None else timeout,
+        "hosts": hosts,
+        "required": required,
+    }
+
+
+def _one_actor(words: tuple[str, ...]) -> str:
+    if not words:
+        raise click.UsageError("name an ACTOR first (a URI, a prefix or '*'), or say `list`")
+    if all("://" not in word and word != EVERYONE and os.path.lexists(word) for word in words):
+        hint = f" For an actor, write agent://{words[0]}." if len(words) == 1 else ""
+        raise InvalidInput(
+            f"the shell seems to have expanded * to file names: quote it, as '*'.{hint}"
+        )
+    if len(words) > 1:
+        raise click.UsageError(f"give one ACTOR, not {len(words)}; quote a '*' and a --reason")
+    return words[0]
+
+
+def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: Any) -> None:
+    exempt = [name for word in terms.pop("exempt_agents", ()) for name in word.split(",") if name]
+    try:
+        workspace = invocation.open(signing=True)
+        result = give_halt(
+            workspace, actor, waiting["timeout"], waiting["hosts"], exempt_agents=exempt, **terms
+        )
+    except NoWorkspace:
+        raise
+    except WorkspaceError as error:
+        stop_all = (
+            f"To stop everyone on this host without it: touch {invocation.location.halt_file}"
+        )
+        raise WorkspaceError(f"{error}. {stop_all}") from None
+    lines = ["actor halted", *_halt_fields(result), *fields(workspace=result["workspace"])]
+    _finish(invocation, result, lines, required=waiting["required"])
+
+
+def _lift(
+    invocation: Invocation, actor: str, waiting: dict[str, Any], reason: str | None, by: str | None
+) -> None:
+    workspace = invocation.open(signing=True)
+    result = give_lift(workspace, actor, waiting["timeout"], waiting["hosts"], reason, by)
+    lines = ["halt lifted", *fields(actor=result["actor"])]
+    for each in result["lifts"]:
+        lines += fields(**each)
+    lines += fields(**{name: result[name] for name in ("issued_at", "archived", "workspace")})
+    for other in result["still_halted_by"]:
+        lines.append(f"still halted by {other['halt']} on {other['actor']}: {other['to_end']}")
+    _finish(invocation, result, lines, required=waiting["required"])
+
+
+def _finish(invocation: Invocation, result: Report, lines: list[str], *, required: bool) -> None:
+    state = result["enforcement"]
+    if state:
+        lines += _enforcement_lines(
+            state, "enforcing" if result["status"] == "halted" else "applied"
+        )
+    invocation.report(result, lines + [f"warning: {each}" for each in result["warnings"]])
+    if required and state and not state["confirmed"]:
+        invocation.fail("the order stands, but it is not confirmed by every gate expected")
+
+
+def _list(invocation: Invocation) -> None:
+    listing = list_halts(invocation.open())
+    invocation.report(listing, _listing_lines(listing))
+    _fail_on_outage(invocation, listing)
+
+
+def _fail_on_outage(invocation: Invocation, listing: Report) -> None:
+    if listing["outage"]:
+        invocation.fail(
+            f"the list may be short, and gates refuse work: {listing['outage']}", FAILED
+        )
+
+
+def _halt_fields(row: Report) -> list[str]:
+    return fields(
+        actor=row["actor"],
+        halt=row["halt"],
+        source=row["source"] + ("" if row["signed"] else " (unsigned)"),
+        path=row["path"],
+        issued_at=row["issued_at"],
+        halted_by=row["halted_by"],
+        reason=row["reason"],
+        scope=row["scope"],
+        until=row["expires_at"] or "lifted",
+        exempt=", ".join(row["exempt"]),
+        warning=row["warning"],
+    )
+
+
+def _listing_lines(listing: Report) -> Iterator[str]:
+    honoured = [row for row in listing["halts"] if row["honoured"]]
+    nothing = "no halt is known" if listing["outage"] else "nothing is halted"
+    yield f"{count(len(honoured), 'halt') if honoured else nothing} in {listing['workspace']}"
+    for row in honoured:
+        yield from ("", *_halt_fields(row))
+    for row in listing["halts"]:
+        if not row["honoured"]:
+            yield from ("", f"not honoured: {row['problem']}")
+            yield from fields(marker=row["path"], actor=row["actor"], halt=row["halt"])
+    for warning in listing["warnings"]:
+        yield from ("", f"warning: {warning}")
+
+
+def _enforcement_lines(state: Report, verb: str) -> Iterator[str]:
+    if state["gates"]:
+        yield f"gates: {state['enforcing']} {verb}, {state['lagging']} lagging"
+    for host, members in groupby(state["gates"], lambda gate: gate["host"]):
+        gates = list(members)
+        parts = [f"{sum(gate['confirmed'] for gate in gates)} {verb}"]
+        if lagging := [str(gate["pid"]) for gate in gates if not gate["confirmed"]]:
+            parts.append(f"{len(lagging)} lagging (pid {', '.join(lagging)})")
+        labels = {"stopped": "stopped", "stopping": "still stopping", "ignored": "NOT stopped"}
+        for outcome, label in labels.items():
+            number = sum(gate["tasks"][outcome] for gate in gates)
+            if number or (outcome == "stopped" and verb == "enforcing"):
+                parts.append(f"{count(number, 'running task')} {label}")
+        yield f"  {host}: {', '.join(parts)}"
+    for gate in state["vanished"]:
+        yield f"  {gate['host']}: pid {gate['pid']} vanished {gate['age']:.0f} s ago"
+    yield from (f"note: {note}" for note in state["notes"])
+
+
+def _status_lines(state: Report) -> Iterator[str]:
+    yield from _listing_lines(state)
+    yield ""
+    yield count(len(state["gates"]), "live gate") if state["gates"] else "no gate is running"
+    for gate in state["gates"]:
+        facts = [
+            f"covers {'/'.join(gate['coverage'])}",
+            "callers " + ("only claimed" if gate["identity"] == "claimed" else gate["identity"]),
+            "up to date" if gate["current"] else "LAGGING" if gate["verified"] else "UNVERIFIED",
+            f"{gate['running']} running",
+        ]
+        yield f"  {gate['host']} pid {gate['pid']} {gate['agent'] or '-'}: {', '.join(facts)}"
+        for label, cause in (("outage", gate["outage"]), ("no receipts", gate["receipts_failing"])):
+            if cause:
+                yield f"    {label}: {cause}"
+    for gate in state["vanished"]:
+        yield (
+            f"  {gate['host']} pid {gate['pid']}: VANISHED {gate['age']:.0f} s ago "
+            f"(shown for {SHOWN_FOR / 60:.0f} minutes)"
+        )
+    if state["callers"]:
+        yield from ("", "recent callers")
+    for caller in state["callers"]:
+        yield f"  {caller['last_seen']}  {caller['trust']:<13}  {caller['actor']}"

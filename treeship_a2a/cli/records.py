@@ -1,0 +1,100 @@
+"""`log` and `show`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked
+from treeship_a2a.control.history import describe_row, find_row, follow, inspect_row, time_bound
+from treeship_a2a.core.actors import uris_of
+from treeship_a2a.core.records import BLOCKED, ORDER_KINDS
+from treeship_a2a.core.text import printable
+from treeship_a2a.store.ledger import Row, Search
+
+_KINDS = sorted({BLOCKED, *ORDER_KINDS})
+
+
+@click.command()
+@click.option("--after-seq", type=click.IntRange(-1, 2**62), default=-1, help="Only later records.")
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice([*_KINDS, *(kind.removesuffix(".v1") for kind in _KINDS)]),
+    metavar="KIND",
+    help=f"One of {', '.join(_KINDS)}. Repeatable.",
+)
+@click.option("--actor", help="A URI, or a prefix like 'agent://acme/*'.")
+@click.option("--since", metavar="TIME", help="A time with its zone, or so long ago, as 2h.")
+@click.option("--until", metavar="TIME", help="As --since.")
+@click.option("--follow", "-f", "following", is_flag=True, help="Keep printing new records.")
+@invoked
+def log(invocation: Invocation, following: bool, **filters: Any) -> None:
+    """Print the ledger's records, oldest first. It does not verify them."""
+    search = Search(
+        after_seq=filters["after_seq"],
+        kinds=[kind.removesuffix(".v1") + ".v1" for kind in filters["kinds"]],
+        actor=filters["actor"] if filters["actor"] in ("*", None) else _as_uri(filters["actor"]),
+        since=time_bound(filters["since"]),
+        until=time_bound(filters["until"]),
+    )
+    chain = invocation.open().chain
+    chain.read_ledger()
+    rows: Iterable[Row | None] = follow(chain, search) if following else chain.ledger.rows(search)
+    for row in rows:
+        if row is None:
+            sys.stdout.flush()
+        else:
+            record = describe_row(chain, row)
+            line = json.dumps(record) if invocation.as_json else printable(_summary(record))
+            sys.stdout.write(line + "\n")
+    sys.stdout.flush()
+
+
+@click.command()
+@click.argument("record_id", metavar="ID")
+@invoked
+def show(invocation: Invocation, record_id: str) -> None:
+    """Show one record, by its id or position, and whether it verifies."""
+    chain = invocation.open().chain
+    chain.read_ledger()
+    record = inspect_row(chain, find_row(chain, record_id))
+    verdict = "verifies" if record["verifies"] else f"DOES NOT VERIFY: {record['problem']}"
+    lines = [f"{record['id']} {verdict}"]
+    lines += fields(
+        **{name: record.get(name) for name in ("seq", "kind", "timestamp", "session", "kid")}
+    )
+    for part in ("payload", "meta"):
+        lines += [part, *(f"  {name}: {value}" for name, value in record.get(part, {}).items())]
+    invocation.report(record, [*lines, "record", f"  {record.get('record')}"])
+    if not record["verifies"]:
+        sys.exit(FAILED)
+
+
+def _as_uri(actor: str) -> str | None:
+    return next(iter(uris_of(actor)), None)
+
+
+def _summary(record: dict[str, Any]) -> str:
+    if "damaged" in record:
+        return f"{record['seq']:>6}  {record['id']}  DAMAGED: {record['damaged']}"
+    payload, meta = record["payload"], record["meta"]
+    if record["kind"] == BLOCKED:
+        times = f" {meta['count']} times" if "count" in meta else ""
+        what = f"refused {payload.get('actor')}{times} at {meta.get('stage')}"
+    else:
+        words = [
+            payload.get("action"),
+            payload.get("actor") or payload.get("name") or payload.get("key_id"),
+            meta.get("by") and f"by {meta['by']}",
+            payload.get("reason") and f"({payload['reason']})",
+        ]
+        what = " ".join(str(word) for word in words if word)
+    return (
+        f"{record['seq']:>6}  {record['timestamp']}  {record['id']}  {record['kind']:<10}  {what}"
+    )

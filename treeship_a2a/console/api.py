@@ -1,0 +1,134 @@
+"""The API's operations. Each takes a checked request and runs in a worker thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from treeship_a2a.console.requests import HaltOrder, LiftOrder, ReceiptQuery, Terms
+from treeship_a2a.control.fleet import BRIEF_WAIT
+from treeship_a2a.control.history import describe_row, find_row, inspect_row
+from treeship_a2a.control.keys import own_key
+from treeship_a2a.control.listing import list_halts
+from treeship_a2a.control.orders import give_halt, give_lift
+from treeship_a2a.control.status import read_status
+from treeship_a2a.control.workspace import Workspace
+from treeship_a2a.core.errors import InvalidInput, TreeshipError, WorkspaceError
+from treeship_a2a.core.records import BLOCKED
+from treeship_a2a.store.ledger import Search
+from treeship_a2a.store.tokens import Token
+
+Document = dict[str, Any]
+
+
+class NotFound(TreeshipError):
+    pass
+
+
+class Call(NamedTuple):
+    workspace: Workspace
+    token: Token
+    terms: Any
+    path: dict[str, str]
+
+
+class Operation(NamedTuple):
+    method: str
+    path: str
+    #: The right that the token needs; None if any token will do.
+    right: str | None
+    summary: str
+    #: None for the event stream, which is not a single answer.
+    run: Callable[[Call], Document] | None
+    terms: type[Terms] | None = None
+
+
+def _halt(call: Call) -> Document:
+    terms = call.terms.model_dump()
+    by, actor = _signed_name(call.token), terms.pop("actor")
+    return _visible(call, give_halt(call.workspace, actor, BRIEF_WAIT, 0, halted_by=by, **terms))
+
+
+def _lift(call: Call) -> Document:
+    order, by = call.terms, _signed_name(call.token)
+    return _visible(call, give_lift(call.workspace, order.actor, BRIEF_WAIT, 0, order.reason, by))
+
+
+def _signed_name(token: Token) -> str:
+    return f"token:{token.name}"
+
+
+def _visible(call: Call, result: Document) -> Document:
+    """A token that may not view learns of its own order, and of the gates only in numbers."""
+    if "view" in call.token.rights:
+        return result
+    state = result["enforcement"] or {}
+    totals = {name: state.get(name) for name in ("confirmed", "enforcing", "lagging", "tasks")}
+    own = ("status", "actor", "halt", "lift", "issued_at", "expires_at")
+    shown = {name: result[name] for name in own if name in result}
+    if "still_halted_by" in result:
+        shown["still_halted_by"] = [{"halt": each["halt"]} for each in result["still_halted_by"]]
+    return {**shown, "enforcement": totals}
+
+
+def _gates(call: Call) -> Document:
+    status = read_status(call.workspace)
+    return {name: status[name] for name in ("gates", "vanished", "callers", "outage")}
+
+
+def _receipts(call: Call) -> Document:
+    chain, query = call.workspace.chain, call.terms
+    chain.refresh()
+    search = Search(
+        before_seq=query.before_seq, kinds=[BLOCKED], actor=query.actor, newest_first=True
+    )
+    rows = chain.ledger.page(search, query.limit)
+    return {
+        "receipts": [describe_row(chain, row) for row in rows],
+        "next": rows[-1].seq if len(rows) == query.limit else None,
+    }
+
+
+def _receipt(call: Call) -> Document:
+    chain = call.workspace.chain
+    chain.refresh()
+    try:
+        return inspect_row(chain, find_row(chain, call.path["id"]))
+    except InvalidInput as error:
+        raise NotFound(str(error)) from None
+
+
+def _ready(call: Call) -> Document:
+    view = call.workspace.view
+    view.refresh()
+    if outage := view.outage():
+        raise WorkspaceError(outage)
+    return {"ready": True}
+
+
+def _me(call: Call) -> Document:
+    key_rights = []
+    with suppress(TreeshipError):
+        key_rights = own_key(call.workspace)["rights"]
+    usable = [right for right in call.token.rights if right == "view" or right in key_rights]
+    return {"name": call.token.name, "rights": call.token.rights, "usable_rights": usable}
+
+
+OPERATIONS = (
+    Operation("POST", "/api/halt", "halt", "Halt an actor, a prefix or *", _halt, HaltOrder),
+    Operation("POST", "/api/lift", "lift", "Lift the halts of an actor", _lift, LiftOrder),
+    Operation(
+        "GET",
+        "/api/halts",
+        "view",
+        "The halts that stand",
+        lambda call: list_halts(call.workspace, tidy=False),
+    ),
+    Operation("GET", "/api/gates", "view", "Live and vanished gates, and recent callers", _gates),
+    Operation("GET", "/api/receipts", "view", "Refusals, newest first", _receipts, ReceiptQuery),
+    Operation("GET", "/api/receipts/{id}", "view", "One record, and if it verifies", _receipt),
+    Operation("GET", "/api/events", "view", "Server-sent `status` and `refusals` events", None),
+    Operation("GET", "/api/ready", "view", "200 if the halt check can run, else 503", _ready),
+    Operation("GET", "/api/me", None, "The token's rights, and those that the key allows", _me),
+)

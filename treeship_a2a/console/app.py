@@ -1,0 +1,162 @@
+"""The console as a Starlette app: routing, tokens, errors and the page."""
+
+from __future__ import annotations
+
+import json
+import logging
+from base64 import b64encode
+from functools import cache, partial
+from hashlib import sha256
+from importlib.resources import files
+
+from pydantic import ValidationError
+from sse_starlette import EventSourceResponse
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from treeship_a2a.console.api import OPERATIONS, Call, Document, NotFound, Operation
+from treeship_a2a.console.events import stream_events
+from treeship_a2a.console.openapi import describe_api
+from treeship_a2a.console.requests import Terms
+from treeship_a2a.control.workspace import Workspace
+from treeship_a2a.core.errors import InvalidInput, NoRight, OrderRejected, TreeshipError
+from treeship_a2a.store.location import PathArgument, locate
+from treeship_a2a.store.tokens import Token, Tokens
+
+logger = logging.getLogger("treeship_a2a")
+
+MAX_BODY_BYTES = 256 * 1024
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
+_STATUS_CODES = ((InvalidInput, 400), (NoRight, 403), (NotFound, 404), (OrderRejected, 409))
+
+
+def create_app(
+    workspace: PathArgument | None = None, *, key_file: PathArgument | None = None
+) -> Starlette:
+    """The console, to serve or to mount. It can do only what its key may.
+
+    Beside an agent, give it a `key_file` that can halt but not lift.
+    """
+    console = _Console(workspace, key_file)
+    routes = [
+        Route("/", _page),
+        Route("/openapi.json", lambda _request: _json(describe_api())),
+        *(Route(o.path, partial(console.serve, o), methods=[o.method]) for o in OPERATIONS),
+    ]
+    return Starlette(routes=routes)
+
+
+class _Console:
+    def __init__(self, workspace: PathArgument | None, key_file: PathArgument | None) -> None:
+        self._location = locate(workspace, key_file)
+        # Opened on first use: when mounted, the agent's gate may be yet to create it.
+        self._workspace = workspace if isinstance(workspace, Workspace) and not key_file else None
+        self._tokens = Tokens(self._location.path)
+        if not self._tokens.were_ever_made():
+            logger.warning(
+                "the console has no token: run `treeship-a2a tokens add NAME --rights …`"
+            )
+
+    async def serve(self, operation: Operation, request: Request) -> Response:
+        try:
+            token = self._authorise(request, operation)
+            terms = await _read_terms(request, operation.terms) if operation.terms else None
+            if self._workspace is None:
+                self._workspace = await run_in_threadpool(Workspace, self._location, create=False)
+            if operation.run is None:
+                events = stream_events(self._workspace, lambda: self._token_of(request) == token)
+                return EventSourceResponse(events, headers=_HEADERS)
+            call = Call(self._workspace, token, terms, request.path_params)
+            return _json(await run_in_threadpool(operation.run, call))
+        except HTTPException as error:
+            return _error(error.status_code, error.detail)
+        except TreeshipError as error:
+            code = next((code for kind, code in _STATUS_CODES if isinstance(error, kind)), 503)
+            return _error(code, str(error))
+
+    def _token_of(self, request: Request) -> Token | None:
+        # Only this header counts. A browser attaches cookies by itself, and URLs get logged.
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        return self._tokens.find(secret.strip()) if scheme.lower() == "bearer" else None
+
+    def _authorise(self, request: Request, operation: Operation) -> Token:
+        token = self._token_of(request)
+        if token is None:
+            raise HTTPException(401, "send a console token as `Authorization: Bearer TOKEN`")
+        if operation.right and operation.right not in token.rights:
+            raise HTTPException(403, f"the token {token.name!r} has no right to {operation.right}")
+        if operation.method == "POST" and _is_cross_site(request):
+            raise HTTPException(403, "another site's page cannot give orders")
+        return token
+
+
+def _is_cross_site(request: Request) -> bool:
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    origin = headers.get("origin")
+    own = (headers.get("host"), headers.get("x-forwarded-host"))
+    return origin is not None and origin.partition("://")[2] not in own
+
+
+async def _read_terms(request: Request, model: type[Terms]) -> Terms:
+    try:
+        # Alerting systems send a body of their own, so their terms go in the URL.
+        if request.method != "POST" or request.query_params:
+            query: dict[str, object] = dict(request.query_params)
+            if "exempt_agents" in query:
+                query["exempt_agents"] = request.query_params.getlist("exempt_agents")
+            return model.model_validate(query)
+        body = b""
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"a body holds at most {MAX_BODY_BYTES} bytes")
+        return model.model_validate_json(body)
+    except ClientDisconnect:
+        raise InvalidInput("the request was cut short") from None
+    except ValidationError as error:
+        causes = (f"{'.'.join(map(str, e['loc'])) or 'body'}: {e['msg']}" for e in error.errors())
+        raise InvalidInput("; ".join(causes)[:1000]) from None
+
+
+def _json(document: Document, status: int = 200, **headers: str) -> Response:
+    # As ASCII: a marker's text may hold lone surrogates, which UTF-8 cannot.
+    return Response(json.dumps(document), status, {**_HEADERS, **headers}, "application/json")
+
+
+def _error(status: int, message: str) -> Response:
+    challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    return _json({"status": "error", "error": message}, status, **challenge)
+
+
+async def _page(_request: Request) -> Response:
+    html, policy = _assemble_page()
+    return HTMLResponse(html, headers={**_HEADERS, "Content-Security-Policy": policy})
+
+
+@cache
+def _assemble_page() -> tuple[str, str]:
+    """The page with its style and script inline, and a policy that allows those alone."""
+    html, style, script = (
+        files(__package__).joinpath(f"page.{suffix}").read_text(encoding="utf-8")
+        for suffix in ("html", "css", "js")
+    )
+    style_hash, script_hash = (
+        b64encode(sha256(text.encode()).digest()).decode() for text in (style, script)
+    )
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{script_hash}'; style-src 'sha256-{style_hash}'; "
+        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'; require-trusted-types-for 'script'"
+    )
+    html = html.replace("<style></style>", f"<style>{style}</style>")
+    return html.replace("<script></script>", f"<script>{script}</script>"), policy
