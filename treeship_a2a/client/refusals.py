@@ -12,9 +12,13 @@ from treeship_a2a.core.refusals import MAX_ID_LENGTH, verify_receipt
 from treeship_a2a.core.text import clip, printable
 
 _MAX_DEPTH = 6
+_MAX_MESSAGE_LENGTH = 100_000
 #: The attributes and keys under which the SDKs keep an error's details.
 _TOWARDS_DETAILS = ("data", "error", "details", "metadata")
-_MESSAGE = re.compile(r"halted \(do not retry\):.*?\(halt (\S+), (?:receipt (art_\w+))?")
+_MESSAGE = re.compile(
+    r"halted \(do not retry\):.{,200}?\(halt (\S{,100}), (?:receipt (art_\w+)|no receipt)\)"
+    r"(?: treeship_receipt=([\w-]+))?"
+)
 
 
 def refusal_from(
@@ -71,14 +75,16 @@ def _in_error(error: BaseException) -> dict[str, str]:
     for cause in causes:
         found = _search(cause, _MAX_DEPTH)
         if not found and (response := getattr(cause, "response", None)) is not None:
+            headers = getattr(response, "headers", {}).items()
+            found = _search({name.lower().replace("-", "_"): value for name, value in headers}, 1)
             with suppress(Exception):  # an unread stream, or a body that is not JSON
-                found = _search(response.json(), _MAX_DEPTH)
+                found = _search(response.json(), _MAX_DEPTH) or found
         if found:
             return found
     # Some clients keep nothing but the message.
     for text in map(str, causes):
-        if match := _MESSAGE.search(text[:2000]):
-            return Halted(match[1], match[2]).metadata()
+        if match := _MESSAGE.search(text[:_MAX_MESSAGE_LENGTH]):
+            return Halted(*match.groups()).metadata()
         if Unavailable.prefix in text:
             return Unavailable().metadata()
     return {}

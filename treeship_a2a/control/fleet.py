@@ -109,9 +109,9 @@ def _notes(halt: Halt, gates: list[Report]) -> list[str]:
     notes = []
     if out_of_scope := [gate for gate in gates if gate["work"] not in SCOPES[halt.scope]]:
         notes.append(f"the scope {halt.scope} does not stop the work of {_names(out_of_scope)}")
-    if partial := [
-        g for g in gates if "admission" in g["coverage"] and "running" not in g["coverage"]
-    ]:
+    by_hand = {(g["host"], g["pid"]) for g in gates if g["coverage"] == ["receipt", "running"]}
+    admitting = [gate for gate in gates if gate["coverage"] == ["admission"]]
+    if partial := [gate for gate in admitting if (gate["host"], gate["pid"]) not in by_hand]:
         notes.append(f"running tasks are not stopped by {_names(partial)} (admission only)")
     if halt.actor in (EVERYONE, ANONYMOUS):
         return notes

@@ -115,7 +115,8 @@ def _plot(refusals: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{caption}">'
         f'{"".join(shapes)}</svg><p class="muted">{caption}. '
-        'A <span class="halt">solid line</span> is a halt, a <span class="lift">dashed line</span> a lift.</p>'
+        'A <span class="halt">solid line</span> is a halt, '
+        'a <span class="lift">dashed line</span> a lift.</p>'
     )
 
 

@@ -81,8 +81,8 @@ def verify_ledger(
         outcome["proven"] += [f"it holds record {each.seq} ({each.id})" for each in witnesses]
         sealed = f"past its last seal, record {audit.seal.seq}" if audit.seal else "until sealed"
         outcome["unproven"].append(
-            f"that nothing was cut from the end: the ledger is open {sealed}, and only a receipt or "
-            "seal kept elsewhere can show a lost tail (--against)"
+            f"that nothing was cut from the end: the ledger is open {sealed}, and only a "
+            "receipt or seal kept elsewhere can show a lost tail (--against)"
         )
     return outcome
 

@@ -210,7 +210,7 @@ class HaltSet:
         by_target = self._by_target
         found = by_target.get(key, ())
         end = self._longest_prefix
-        while end and (end := key.rfind("/", 0, end)) > 0 and key[end - 1] != ":":
+        while end and (end := key.rfind("/", 0, end)) > 0:
             found += by_target.get(key[:end] + "/*", ())
         return found
 

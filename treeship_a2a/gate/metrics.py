@@ -10,6 +10,7 @@ from math import isfinite
 from typing import Any
 
 from treeship_a2a.core.refusals import STAGES
+from treeship_a2a.gate.recorder import WITHOUT_RECEIPT, totals
 from treeship_a2a.gate.watch import Watch, live_watches
 
 Readings = Iterator[tuple[float, dict[str, str]]]
@@ -39,13 +40,13 @@ def register_metrics() -> None:
     gauge("treeship_a2a.ready", callback(_ready), "1", "1 if the halt check can run")
 
 
-def _refusals(watches: list[Watch]) -> Readings:
+def _refusals(_watches: list[Watch]) -> Readings:
     for stage in STAGES:
-        yield sum(watch.recorder.by_stage[stage] for watch in watches), {"stage": stage}
+        yield totals[stage], {"stage": stage}
 
 
-def _unrecorded(watches: list[Watch]) -> Readings:
-    yield sum(watch.recorder.without_receipt for watch in watches), {}
+def _unrecorded(_watches: list[Watch]) -> Readings:
+    yield totals[WITHOUT_RECEIPT], {}
 
 
 def _standing(watches: list[Watch]) -> Readings:

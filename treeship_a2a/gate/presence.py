@@ -6,7 +6,6 @@ import os
 import socket
 import time
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors
@@ -43,18 +42,19 @@ class Presence:
     def take_in_callers(self) -> None:
         if not self.seen:
             return
-        seen, self.seen, now = self.seen.copy(), {}, time.time()
-        for actors in islice(reversed(seen), 2 * CALLERS_KEPT):
+        seen, self.seen, now = self.seen, {}, time.time()
+        # Built aside, as another thread may be reporting the old one.
+        callers = {trust: dict(kept) for trust, kept in self._callers.items()}
+        for actors in list(seen)[-2 * CALLERS_KEPT :]:
             self.identifies_callers |= bool(actors.caller)
             claims = ((claim, "claimed") for claim in actors.claimed[:CALLERS_KEPT])
             for actor, trust in (principal(actors), *claims):
-                name = clip(actor, MAX_TARGET_LENGTH)
-                kept = dict(self._callers.get(trust, {}))
+                name, kept = clip(actor, MAX_TARGET_LENGTH), callers.setdefault(trust, {})
                 self._has_new_caller |= kept.pop(name, None) is None
                 kept[name] = now
                 if len(kept) > CALLERS_KEPT:
                     del kept[next(iter(kept))]
-                self._callers = {**self._callers, trust: kept}
+        self._callers = callers
 
     def publish(self, writer: Writer, state: dict[str, Any], *, force: bool = False) -> None:
         """Report if `state` has changed or a heartbeat is due."""

@@ -29,6 +29,10 @@ _SUMMARY_DELAY = 1.0
 _ACTORS_PER_SUMMARY_ROUND = 32
 _MAX_BATCH = 512
 
+WITHOUT_RECEIPT = "without receipt"
+#: This process's refusals by stage, and those without a receipt. Metrics must outlive a gate.
+totals: Counter[str] = Counter()
+
 
 class _Waiter(NamedTuple):
     refusal: Refusal
@@ -39,13 +43,15 @@ class _Waiter(NamedTuple):
 class Recorder:
     def __init__(self, writer: Callable[[], Writer]) -> None:
         self._writer = writer
-        self.after_fork()
+        self._reset()
 
     def after_fork(self) -> None:
         """Start afresh: what the parent had queued or counted is the parent's to record."""
+        totals.clear()
+        self._reset()
+
+    def _reset(self) -> None:
         now = time.monotonic()
-        self.by_stage: Counter[str] = Counter()
-        self.without_receipt = 0
         #: Why receipts cannot be written, while they cannot.
         self.failure: str | None = None
         self._changed = threading.Condition(threading.Lock())
@@ -63,7 +69,7 @@ class Recorder:
         now = time.monotonic()
         answer: asyncio.Future[Halted] = asyncio.get_running_loop().create_future()
         with self._changed:
-            self.by_stage[refusal.stage] += 1
+            totals[refusal.stage] += 1
             if not self._budget.spend(refusal.verdict, now):
                 self._count(refusal)
                 return Halted(refusal.verdict.halt.id)
@@ -126,7 +132,7 @@ class Recorder:
             self._start_or_notify()
         before = self._counted[key][1] if key in self._counted else 0
         self._counted[key] = Refusal(verdict, refusal.stage, {}), before + (number or 1)
-        self.without_receipt += not number
+        totals[WITHOUT_RECEIPT] += not number
 
     def _run(self) -> None:
         while True:

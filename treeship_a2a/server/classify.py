@@ -15,16 +15,14 @@ MAX_BODY_BYTES = 16 << 20
 MAX_ECHOED_ID_LENGTH = 4096
 
 _REST_WORK = ("/message:send", "/message:stream", "/pushNotificationConfigs")
-_A2A_WORK = frozenset(
-    {
-        "SendMessage",
-        "SendStreamingMessage",
-        "CreateTaskPushNotificationConfig",
-        "message/send",
-        "message/stream",
-        "tasks/pushNotificationConfig/set",
-    }
-)
+_A2A_WORK = {
+    "SendMessage": "jsonrpc",
+    "SendStreamingMessage": "jsonrpc",
+    "CreateTaskPushNotificationConfig": "jsonrpc",
+    "message/send": "jsonrpc-0.3",
+    "message/stream": "stream-0.3",
+    "tasks/pushNotificationConfig/set": "jsonrpc-0.3",
+}
 _TOOL_CALL = "tools/call"
 _HARMLESS = frozenset(
     {
@@ -84,7 +82,7 @@ class Body(NamedTuple):
 class Work(NamedTuple):
     """A request that a halt refuses, and how to answer it."""
 
-    #: `rest`, `jsonrpc`, or `sse` for a client that reads only event streams.
+    #: `rest` or `jsonrpc`; or, for protocol 0.3, `jsonrpc-0.3`, `stream-0.3` or `rest-stream-0.3`.
     binding: str
     request_id: str | int | None = None
     stage: str = "admission"
@@ -121,7 +119,8 @@ def classify(path: str, data: bytes | None) -> Work | None:
         return Work("rest" if is_rest else "jsonrpc", details=_details(data, None))
     if is_rest:
         task_id = path.split("/")[-2] if path.endswith(_REST_WORK[-1]) else None
-        return Work("rest", details=_details(data, document, task_id))
+        binding = "rest-stream-0.3" if path.endswith("/v1/message:stream") else "rest"
+        return Work(binding, details=_details(data, document, task_id))
     for call in document if isinstance(document, list) else (document,):
         if isinstance(call, dict) and _starts_work(call):
             return _jsonrpc_work(call, data)
@@ -146,7 +145,7 @@ def _jsonrpc_work(call: dict[str, Any], data: bytes) -> Work:
     if method == _TOOL_CALL:
         tool = _text_in(params, "name")
         return Work("jsonrpc", request_id, "tool", (*details, ("tool", tool)) if tool else details)
-    return Work("sse" if method == "message/stream" else "jsonrpc", request_id, details=details)
+    return Work(_A2A_WORK.get(method, "jsonrpc"), request_id, details=details)
 
 
 def _details(data: bytes, params: Any, task_id: str | None = None) -> tuple[tuple[str, str], ...]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from treeship_a2a.gate.gate import Gate
+from treeship_a2a.gate.watch import live_watches
 from treeship_a2a.server.identity import (
     ADMISSION_KEY,
     actors_on_receipt,
@@ -53,6 +54,16 @@ def attach_guard(handler: Any, gate: Gate) -> bool:
         return False
     guard.attached[id(gate)] = guard.latest = gate
     return True
+
+
+def is_guarded_by_hand(gate: Gate) -> bool:
+    """Whether `guard_executor` was called in this process, for the same workspace."""
+    return any(
+        watch.is_wanted
+        and watch.view.location == gate.location
+        and watch.presence.coverage == set(GUARD_STAGES)
+        for watch in list(live_watches)
+    )
 
 
 class Guard:

@@ -16,7 +16,7 @@ from treeship_a2a.core.actors import Actors, uris_of
 from treeship_a2a.core.errors import Unavailable
 from treeship_a2a.gate.gate import Gate
 from treeship_a2a.server.classify import classify, read_body
-from treeship_a2a.server.guard import attach_guard
+from treeship_a2a.server.guard import attach_guard, is_guarded_by_hand
 from treeship_a2a.server.identity import Admission, current_admission, name_of, read_claims
 from treeship_a2a.server.junction import PENDING, install_junctions
 from treeship_a2a.server.routing import handlers_under, router_behind, routers_under
@@ -95,7 +95,7 @@ class HaltMiddleware:
             handler for handler in handlers_under(self._routers) if attach_guard(handler, self.gate)
         ]:
             presence.coverage.update(("receipt", "running"))
-        elif not quiet:
+        elif not quiet and not is_guarded_by_hand(self.gate):
             self._warn_once(
                 "found no A2A request handler, so this gate covers admission only: to stop "
                 "running tasks, call treeship_a2a.guard_executor(handler)"

@@ -64,7 +64,7 @@ def row_of(record: Record) -> Row:
         record.id,
         record.kind,
         record.timestamp,
-        _searchable(actor) if actor else None,
+        _searchable(actor) if isinstance(actor, str) else None,
         record.payload.get("evidence_digest"),
         stage,
         record.meta.get("count", 1) if stage else 0,

@@ -10,6 +10,8 @@ import stat
 import subprocess
 import sys
 from codecs import BOM_UTF8
+from collections import Counter
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,6 +115,8 @@ class _Settings:
 
     def our_hooks(self) -> list[tuple[Any, Any]]:
         groups = self.document.get("hooks", {}).get(_EVENT, [])
+        if not isinstance(groups, list):
+            raise TypeError(_EVENT)
         pairs = [(group, hook) for group in groups for hook in group.get("hooks", [])]
         return [(group, hook) for group, hook in pairs if _is_ours(hook)]
 
@@ -132,6 +136,8 @@ class _Settings:
             del hooks[_EVENT]
         if not self.document.get("hooks", True):
             del self.document["hooks"]
+        if self._is_toml:
+            self.document = tomlkit.parse(_with_comments_of(self._text, self.document.as_string()))
 
     def add(self, group: dict[str, Any]) -> None:
         if "hooks" not in self.document:
@@ -144,7 +150,7 @@ class _Settings:
 
     def save(self) -> None:
         if self._is_toml:
-            text = _with_comments_of(self._text, tomlkit.dumps(self.document))
+            text = tomlkit.dumps(self.document)
         else:
             indent = re.search(r"^[ \t]+", self._text, re.MULTILINE)
             text = json.dumps(self.document, indent=indent[0] if indent else 2, ensure_ascii=False)
@@ -162,16 +168,14 @@ class _Settings:
 
 def _with_comments_of(before: str, after: str) -> str:
     """Put back the comments that followed a removed table, which tomlkit counts as part of it."""
-    lines, position = after.splitlines(), 0
-    comments: list[str] = []
-    for line in before.splitlines():
-        if line.strip() and line in lines[position:]:
-            position = lines.index(line, position)
-            lines[position:position] = comments
-            position, comments = position + len(comments) + 1, []
-        elif line.lstrip().startswith("#") and line not in lines:
-            comments.append(line)
-    return "".join(f"{line}\n" for line in lines + comments)
+    old, new = before.splitlines(), after.splitlines()
+    lost = Counter(old) - Counter(new)
+    lines: list[str] = []
+    for change, start, end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
+        lines += new[new_start:new_end]
+        if change != "equal":
+            lines += [line for line in old[start:end] if line in lost and line.lstrip()[:1] == "#"]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _is_ours(hook: Any) -> bool:
