@@ -1,0 +1,54 @@
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import uvicorn
+from stage import free_port, wait_for_port
+
+from support.commands import environment, eventually
+
+
+@contextmanager
+def serve_in_thread(app, port=0, **options):
+    listener = socket.create_server(("127.0.0.1", port))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, **options)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    eventually(lambda: server.started)
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join(10)
+
+
+@dataclass
+class Served:
+    url: str
+    process: subprocess.Popen
+
+
+@contextmanager
+def serve_in_process(effects, executable=sys.executable, workers=1, stderr=None, **env):
+    port = free_port()
+    command = [executable, "-m", "uvicorn", "--factory", "support.agent:from_environment"]
+    command += ["--port", str(port), "--workers", str(workers), "--log-level", "warning"]
+    command += ["--timeout-graceful-shutdown", "1"]
+    with subprocess.Popen(
+        command, env=environment(EFFECTS=effects, **env), stderr=stderr
+    ) as process:
+        try:
+            wait_for_port(port, process)
+            yield Served(f"http://127.0.0.1:{port}", process)
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()

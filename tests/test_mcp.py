@@ -1,0 +1,50 @@
+"""MCP tool calls, with the official client and server."""
+
+import sys
+
+import pytest
+from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
+from support import mcp_server
+from support.ledgers import refusals
+
+from treeship_a2a import Halted, HaltMiddleware, refusal_from
+from treeship_a2a.tools.mcp import guard_session
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_an_http_server_behind_the_middleware(workspace, serve, effects, tmp_path, mode):
+    app = mcp_server.make_server(effects).streamable_http_app()
+    app.add_middleware(HaltMiddleware)
+    workspace.halt("*")
+    async with Client(serve(app) + "/mcp", mode=mode) as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["touch"]
+        with pytest.raises(MCPError, match="halted") as plain:
+            await client.call_tool("touch", {"name": "a"})
+        guard_session(client, key=workspace.root_key, workspace=tmp_path / "own")
+        with pytest.raises(Halted) as typed:
+            await client.call_tool("touch", {"name": "b"})
+        workspace.lift("*")
+        await client.call_tool("touch", {"name": "c"})
+    receipts = refusals(workspace)
+    assert [r.id for r in receipts] == [
+        refusal_from(plain.value).receipt_id,
+        typed.value.receipt_id,
+    ]
+    assert (receipts[0].meta["stage"], receipts[0].meta["tool"]) == ("tool", "touch")
+    assert [file.name for file in effects.iterdir()] == ["c"]
+
+
+async def test_a_stdio_server_behind_a_guarded_session(workspace, effects):
+    server = StdioServerParameters(command=sys.executable, args=[mcp_server.__file__, str(effects)])
+    workspace.halt("agent://coder")
+    async with stdio_client(server, sys.__stderr__) as streams, ClientSession(*streams) as session:
+        await guard_session(session, actor="agent://coder").initialize()
+        assert (await session.list_tools()).tools
+        with pytest.raises(Halted) as caught:
+            await session.call_tool("touch", {"name": "a"})
+        workspace.lift("agent://coder")
+        await session.call_tool("touch", {"name": "b"})
+    assert [caught.value.receipt_id] == [receipt.id for receipt in refusals(workspace)]
+    assert [file.name for file in effects.iterdir()] == ["b"]

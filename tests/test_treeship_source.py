@@ -1,0 +1,121 @@
+"""Halts given with Treeship itself."""
+
+import json
+import sys
+import time
+
+import pytest
+from support.commands import eventually
+from support.ledgers import audit, refusals, refuse
+from support.treeship import Ship
+
+from treeship_a2a import Gate, Unavailable
+
+CRAWLER = "agent://crawler"
+opened = []
+sys.addaudithook(
+    lambda event, args: event == "open" and "art_" in str(args[0]) and opened.append(1)
+)
+
+
+@pytest.fixture
+def ship(home):
+    return Ship(home)
+
+
+def contents(directory):
+    return {file: file.read_bytes() for file in directory.rglob("*") if file.is_file()}
+
+
+def test_a_running_gate_obeys_its_halts_and_lifts(workspace, home, cli):
+    gate = Gate()
+    ship = Ship(home)
+    halt_id = ship.halt(CRAWLER)
+    before = contents(ship.directory)
+    assert eventually(lambda: gate.check(CRAWLER)).id == halt_id
+    assert gate.check("agent://other") is None
+    assert refuse(CRAWLER, 1, gate)[0].halt == halt_id
+    assert refusals(workspace)[0].meta["source"] == "treeship"
+    assert "treeship, attested by the gate alone" in " ".join(audit(workspace)["unproven"])
+    (row,) = cli.json("halt", "list")["halts"]
+    assert (row["source"], row["signed"], row["reason"]) == ("treeship", True, "why")
+    assert f"treeship halt --lift {CRAWLER}" in cli("halt", "--lift", CRAWLER, code=1).stderr
+    assert contents(ship.directory) == before
+
+    ship.lift(CRAWLER, halt_id)
+    eventually(lambda: gate.check(CRAWLER) is None)
+    assert Gate().check(CRAWLER) is None
+
+
+def test_a_halt_outlives_its_marker_and_a_rotation(ship):
+    ship.halt(CRAWLER)
+    ship.halt("agent://same-marker-name")
+    (ship.markers / "marker.json").unlink()
+    ship.rotate()
+    ship.rotate()
+    gate = Gate()
+    assert gate.check(CRAWLER)
+    assert gate.check("agent://same-marker-name")
+
+
+def test_only_the_ships_own_signature_counts(ship):
+    halt_id, agent_key = ship.halt(CRAWLER), ship.add_agent_key()
+    ship.lift(CRAWLER, halt_id, agent_key)
+    ship.halt("*", agent_key)
+    ship.halt("*", ship.add_key())
+    (ship.markers / "lie.json").write_text(json.dumps({"actor": "*", "halt": halt_id}))
+    (ship.markers / "path.json").write_text(json.dumps({"halt": "../config"}))
+    gate = Gate()
+    assert (gate.check(CRAWLER).id, gate.check("agent://other")) == (halt_id, None)
+
+
+def test_a_record_met_half_written_is_read_again(ship):
+    file = ship.store / f"{ship.halt(CRAWLER)}.json"
+    whole = file.read_bytes()
+    file.write_bytes(whole[:50])
+    gate = Gate()
+    assert gate.check(CRAWLER) is None
+    time.sleep(0.2)
+    file.write_bytes(whole)
+    assert eventually(lambda: gate.check(CRAWLER))
+
+
+@pytest.mark.parametrize("how", ["directory", "stub", "variable"])
+def test_it_is_found_as_treeship_finds_it_and_home_always(ship, home, tmp_path, monkeypatch, how):
+    project = home / "project"
+    other = Ship(project if how == "directory" else tmp_path / "elsewhere")
+    if how == "stub":
+        (project / ".treeship").mkdir()
+        stub = {"extends": "../../../elsewhere/.treeship/config.json"}
+        (project / ".treeship" / "config.json").write_text(json.dumps(stub))
+    if how == "variable":
+        monkeypatch.setenv("TREESHIP_CONFIG", str(other.config))
+    (project / "deep").mkdir()
+    monkeypatch.chdir(project / "deep")
+    ship.halt("agent://a")
+    other.halt("agent://b")
+    gate = Gate()
+    assert gate.check("agent://a")
+    assert gate.check("agent://b")
+
+
+@pytest.mark.parametrize("text", ['{"secret": "hunter2",', '{"extends": "config.json"}', "[]"])
+def test_an_unreadable_config_is_an_outage_that_leaks_nothing(ship, caplog, text):
+    ship.config.write_text(text)
+    with pytest.raises(Unavailable, match=r"config\.json") as caught:
+        Gate().check(CRAWLER)
+    assert "hunter2" not in str(caught.value) + caplog.text
+
+
+def test_a_store_is_read_once_even_across_processes(workspace, ship):
+    for _ in range(500):
+        ship.record("note.v1", {})
+    gate = Gate()
+    opened.clear()
+    halt_id = ship.halt(CRAWLER)
+    eventually(lambda: gate.check(CRAWLER))
+    ship.lift(CRAWLER, halt_id)
+    eventually(lambda: gate.check(CRAWLER) is None)
+    ship.halt("agent://other")
+    assert Gate().check("agent://other")
+    assert 0 < len(opened) < 20
