@@ -153,7 +153,7 @@ def test_the_python_0_3_client_gets_the_receipt(remote, url, effects):
         async def attempt(binding, streaming, equipped):
             headers = {} if equipped else {"Treeship-Actor": "agent://planner"}
             pool = httpx.AsyncClient(headers=headers, verify=False)
-            config = ClientConfig(streaming=streaming, httpx_client=pool, supported_transports=[binding])
+            config = ClientConfig(streaming, httpx_client=pool, supported_transports=[binding])
             card = make_card(url + ("/" if binding == "JSONRPC" else "/rest"), binding)
             client = ClientFactory(config).create(card)
             if equipped:

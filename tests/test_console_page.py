@@ -25,7 +25,7 @@ def secret(workspace):
 @pytest.fixture
 def page(browser):
     page, errors = browser.new_page(), []
-    page.on("pageerror", lambda error: errors.append(error))
+    page.on("pageerror", lambda error: errors.append(error.message))
     page.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
     yield page
     assert errors == []
