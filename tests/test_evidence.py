@@ -1,6 +1,5 @@
 """Sealed sessions, as an auditor with one file and one key sees them."""
 
-import asyncio
 import json
 import shutil
 import subprocess
@@ -21,6 +20,8 @@ from treeship_a2a.control.verify import verify_file
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.records import decode_record
+from treeship_a2a.core.refusals import Refusal
+from treeship_a2a.gate.signing import sign_refusals
 from treeship_a2a.store.packages import read_records
 from treeship_a2a.store.writer import Pen, genesis
 
@@ -136,7 +137,7 @@ def test_a_refusal_decided_before_a_lift_and_written_after_a_seal(workspace, cli
     decided = gate.judge(Actors((CRAWLER,)))
     workspace.lift(CRAWLER)
     cli("session", "start")
-    asyncio.run(gate.refuse(decided, "check"))
+    sign_refusals(workspace.writer, [Refusal(decided, "check", {})])
     cli("session", "close", "--out", tmp_path / "p")
     events = [each["event"] for each in cli.json("verify", tmp_path / "p")["timeline"]]
     assert events == ["grant", "halt", "lift", "start", "seal"]

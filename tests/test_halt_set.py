@@ -44,7 +44,7 @@ def plainly_stops(halt, actors, work):
 def test_the_set_agrees_with_the_plain_rule(halt_list, actors, work):
     stopping = [halt for halt in halt_list if plainly_stops(halt, actors, work)]
     found = match(halt_list, actors, work)
-    assert found.halt in stopping if stopping else found is None
+    assert found[0] in stopping if stopping else found is None
 
 
 @given(st.lists(halts, max_size=6), requests, uris)

@@ -93,6 +93,27 @@ def test_a_known_halt_blocks_past_the_deadline_even_when_not_strict(workspace):
     assert (done.returncode, "No receipt" in done.stderr) == (2, True)
 
 
+def test_skipping_lifted_halts_changes_no_verdict(workspace):
+    def verdicts():
+        return {run("hook").returncode for _ in range(2)}  # the second uses the first's note
+
+    marker = workspace.path / "halts" / f"{workspace.halt(CLAUDE).id}.json"
+    saved = marker.read_bytes()
+    workspace.lift(CLAUDE)
+    workspace.halt("agent://other")
+    assert verdicts() == {0}
+    marker.write_bytes(saved)
+    assert verdicts() == {0}
+    marker.unlink()
+    (workspace.path / "halts" / f"{workspace.halt('*').id}.json").unlink()
+    workspace.lift("agent://other")
+    assert verdicts() == {2}
+    note = workspace.path / "verified"
+    note.write_text(" ".join([*note.read_text().split()[:2], "0", "1"]))
+    assert verdicts() == {2}
+    assert audit(workspace)["ok"]
+
+
 def test_the_hook_loads_nothing_slow(workspace):
     workspace.halt("agent://other")
     run("hook")

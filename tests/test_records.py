@@ -47,6 +47,7 @@ def test_a_signed_record_decodes_to_itself(payload, meta, seq):
     data = record.encode()
     assert decode_record(data) == record
     assert record.is_signed_by(KEY.public)
+    assert record.body == cbor2.dumps(cbor2.loads(record.body), canonical=True)
     assert record_length(b"??" + data + b"?", 2) == len(data)
     assert record_length(data[:-1], 0) is None
 

@@ -1,7 +1,5 @@
 """Help for the tests of programs that use this package."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterator

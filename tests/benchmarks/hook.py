@@ -17,7 +17,7 @@ def beside_baseline(workspace, codes=(0,)):
     script.write_text(BASELINE)
     hook = [Path(sys.executable).with_name("treeship-a2a"), "hook", "--workspace", workspace.path]
     return in_turns(
-        41, partial(process_time, hook, codes), partial(process_time, [sys.executable, script])
+        25, partial(process_time, hook, codes), partial(process_time, [sys.executable, script])
     )
 
 

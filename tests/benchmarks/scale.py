@@ -38,6 +38,10 @@ def command(*words):
     return lambda workspace: command_time(*words, "--workspace", workspace.path)
 
 
+def halt_command(workspace):
+    return command("halt", next(_names))(workspace)
+
+
 def halt_and_lift(workspace):
     actor = next(_names)
     return seconds(lambda: (workspace.halt(actor), workspace.lift(actor)))
@@ -45,7 +49,7 @@ def halt_and_lift(workspace):
 
 WITH_A_TARGET = {
     "gate start": gate_start,
-    "halt": lambda workspace: command("halt", next(_names))(workspace),
+    "halt": halt_command,
     "halt list": command("halt", "list"),
     "hook": command("hook"),
 }

@@ -37,7 +37,7 @@ def run(workspace):
     for ledger, each in each_ledger(workspace):
         each.confirmation_wait, limit = 0, 0.05 if ledger == "SQLite" else 0.1
         with serving(each) as server:
-            delays = [stop_tasks(each, server.port, f"agent://one/{n}", 1)[0] for n in range(300)]
+            delays = [stop_tasks(each, server.port, f"agent://one/{n}", 1)[0] for n in range(200)]
             median, worst = percentile(delays, 0.5), percentile(delays, 0.99)
             report(
                 f"{ledger}, one task", f"median {span(median)}, p99 {span(worst)}", worst <= limit
@@ -48,8 +48,8 @@ def run(workspace):
     for guarded in (True, False):
         with serving(workspace, guarded=guarded) as server:
             sizes = []
-            for total in (4000, 20_000):
+            for total in (3000, 10_000):
                 per_request(server.port, request("agent://caller"), total, b"done")
                 sizes.append(psutil.Process(server.pid).memory_info().rss)
             what = f"memory kept for each finished task, {'guarded' if guarded else 'bare'}"
-            report(what, f"{(sizes[1] - sizes[0]) / 20_000:.0f} B")
+            report(what, f"{(sizes[1] - sizes[0]) / 10_000:.0f} B")

@@ -1,7 +1,5 @@
 """What every command shares: its options, its output and its exit codes."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """`console` and `tokens`."""
 
-from __future__ import annotations
-
 import socket
 
 import click

@@ -1,7 +1,5 @@
 """`check`, `hook` and `drill`."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path
@@ -31,7 +29,7 @@ def check(invocation: Invocation, actor: str | None, work: str) -> None:
     For scripts, cron and CI. ACTOR defaults to $TREESHIP_ACTOR.
     """
     service = uris_of(os.environ.get("TREESHIP_ACTOR"))
-    view = View(invocation.location, work)
+    view = View(invocation.location, work, once=True)
     view.refresh()
     result: dict[str, Any] = {"status": "clear"}
     message = None

@@ -1,7 +1,5 @@
 """`session`, `verify` and `report`."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

@@ -1,7 +1,5 @@
 """`halt`, `resume` and `status`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from itertools import groupby

@@ -1,7 +1,5 @@
 """`init` and `keys`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

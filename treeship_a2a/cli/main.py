@@ -1,7 +1,5 @@
 """The command's top level."""
 
-from __future__ import annotations
-
 import io
 import sys
 

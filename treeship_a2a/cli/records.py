@@ -1,7 +1,5 @@
 """`log` and `show`."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterable

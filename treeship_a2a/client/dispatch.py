@@ -1,7 +1,5 @@
 """The check that a client makes before it sends work, and the actors that it passes on."""
 
-from __future__ import annotations
-
 import os
 from functools import lru_cache
 from string import punctuation

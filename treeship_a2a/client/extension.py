@@ -1,7 +1,5 @@
 """The AgentCard extension by which an agent says which workspace it obeys."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

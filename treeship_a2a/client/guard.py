@@ -1,7 +1,5 @@
 """Equipping an a2a-sdk client, of 1.x or 0.3, or the factory that makes them."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from functools import wraps

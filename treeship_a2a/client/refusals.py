@@ -1,7 +1,5 @@
 """Finding a refusal in whatever an A2A or MCP client raised or returned."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The API's operations. Each takes a checked request and runs in a worker thread."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple

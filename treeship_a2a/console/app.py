@@ -1,7 +1,5 @@
 """The console as a Starlette app: routing, tokens, errors and the page."""
 
-from __future__ import annotations
-
 import json
 import logging
 from base64 import b64encode

@@ -1,7 +1,5 @@
 """The live stream: the status when it changes, and the refusals since the last event."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import time

@@ -1,7 +1,5 @@
 """The API's description, built from the table that also routes it."""
 
-from __future__ import annotations
-
 from importlib.metadata import version
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the API accepts. These models also describe it in `/openapi.json`."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field

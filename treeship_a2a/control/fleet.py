@@ -1,7 +1,5 @@
 """Which gates are alive, and which of them enforce an order."""
 
-from __future__ import annotations
-
 import time
 from contextlib import suppress
 from typing import Any

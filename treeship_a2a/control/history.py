@@ -1,7 +1,5 @@
 """Reading records back from the ledger."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Iterator

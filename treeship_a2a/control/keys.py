@@ -1,7 +1,5 @@
 """Enrolling, retiring and rotating keys."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What `halt list` shows: the halts that stand, and each marker that is not honoured."""
 
-from __future__ import annotations
-
 import time
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Giving an order and reporting its effect: recorded, enforced and tasks stopped, each apart."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from treeship_a2a.control.fleet import Report, await_gates

@@ -1,7 +1,5 @@
 """The incident report: what `verify` found, as one page that loads nothing and runs nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from html import escape

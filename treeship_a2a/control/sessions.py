@@ -1,7 +1,5 @@
 """Sealing sessions, and exporting a sealed one as a package."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

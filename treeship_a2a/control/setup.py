@@ -1,7 +1,5 @@
 """`init`: making a workspace, joining a shared ledger, or moving a local one there."""
 
-from __future__ import annotations
-
 from contextlib import closing
 
 from treeship_a2a.core.errors import WorkspaceError

@@ -1,7 +1,5 @@
 """The state of the switch at a glance."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from treeship_a2a.control.fleet import Report, read_gates, recent_callers

@@ -1,7 +1,5 @@
 """Checking what an operator asks for, before anything is written."""
 
-from __future__ import annotations
-
 import getpass
 from collections.abc import Iterable
 from datetime import datetime, timedelta

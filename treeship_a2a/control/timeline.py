@@ -1,7 +1,5 @@
 """The words in which `verify` and the report tell what happened."""
 
-from __future__ import annotations
-
 from typing import Any
 
 _ORIGINS = {"earlier": " [from an earlier session]", "recovered": " [recovered after a rollback]"}

@@ -1,7 +1,5 @@
 """Verifying a ledger, a package or a receipt, and saying what that does and does not prove."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

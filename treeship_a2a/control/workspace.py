@@ -1,7 +1,5 @@
 """The operator's handle on a workspace: giving halts and lifts."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Iterable

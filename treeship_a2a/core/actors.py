@@ -1,7 +1,5 @@
 """Actor URIs, what a halt may name, and the actors that one request stands for."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The audit of a whole ledger or one sealed session, record by record."""
 
-from __future__ import annotations
-
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.errors import InvalidInput, InvalidRecord
 from treeship_a2a.core.findings import Findings
@@ -81,9 +79,7 @@ class Audit:
         if record.kind == BLOCKED:
             if record.crit:
                 self.findings.note_unknown("a refusal with terms of a newer version")
-            stretch = Stretch(record)
-            stretch.add(record)
-            self._take_refusals(stretch)
+            self._take_refusals(Stretch(record))
             return
         origin = "chain"
         if self._is_package and self.last is None and record.kind in (HALT, KEY):

@@ -4,8 +4,6 @@ PyNaCl signs and verifies in about 60% of cryptography's time. It is imported on
 which the hook avoids when nothing is halted.
 """
 
-from __future__ import annotations
-
 from functools import cache
 from hashlib import sha256
 from typing import Any

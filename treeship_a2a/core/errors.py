@@ -1,7 +1,5 @@
 """Every error that the package raises on purpose."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 

@@ -1,7 +1,5 @@
 """What an audit learns on its way, kept in bounded memory."""
 
-from __future__ import annotations
-
 from collections import Counter
 from contextlib import suppress
 from typing import Any

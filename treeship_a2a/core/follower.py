@@ -1,7 +1,5 @@
 """Following a ledger by its orders alone, and noticing when it cannot be believed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
@@ -43,9 +41,9 @@ class Follower:
         self.book = book
         #: The tip as it was when the ledger was found to have lost it, until that is recorded.
         self.lost_tip: Tip | None = None
-        self._rewind()
+        self.rewind()
 
-    def _rewind(self) -> None:
+    def rewind(self) -> None:
         self.tip = START
         self.prev_order: bytes | None = None
         self.last_order: Record | None = None
@@ -72,13 +70,16 @@ class Follower:
         self._check_genesis(entries, signature_checked=already_verified > 0)
         if self.tip is not START:
             self.lost_tip = self.tip
-        self._rewind()
+        self.rewind()
         known = self.book.orders.values()
         self.book.loose = {order.digest: order for order in known if order.kind != SESSION}
         self.advance(entries, already_verified)
 
     def advance(self, entries: Sequence[Entry], already_verified: int = 0) -> None:
-        """Take in the orders after the tip, and the ledger's last row."""
+        """Take in the orders after the tip, and the ledger's last row.
+
+        The first `already_verified` are known to be well signed and to have no gap.
+        """
         for index, entry in enumerate(entries):
             if entry.seq > self.tip.seq:
                 digest = self._take(entry, signature_checked=index < already_verified)
@@ -106,7 +107,7 @@ class Follower:
                 self._take_order(record, entry.seq, signature_checked=signature_checked)
             elif entry.kind in ORDER_KINDS:
                 raise InvalidRecord(f"it is filed as a {entry.kind} and is not one")
-            elif record.prev_order not in self.held:
+            elif record.prev_order not in self.held and not signature_checked:
                 # A refusal is only worth verifying when it tells of an order that is gone.
                 self.book.keyring.signer_of(record)
                 self._note_gap(record)
@@ -126,7 +127,8 @@ class Follower:
             self.book.accept(record, signature_checked=signature_checked)
             if record.seq != seq:
                 raise InvalidRecord(f"it was signed for position {record.seq}")
-            self._note_gap(record)
+            if not signature_checked:
+                self._note_gap(record)
             for order in (record, *self.book.accept_recovered(record)):
                 self.held.setdefault(order.digest, seq)
                 self.book.loose.pop(order.digest, None)

@@ -1,7 +1,5 @@
 """Halts, and the one rule that says whether a request is halted."""
 
-from __future__ import annotations
-
 from _thread import RLock
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -47,14 +45,14 @@ class Halt(NamedTuple):
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
 
-    def reaches_as_far_as(self, other: Halt) -> bool:
+    def reaches_as_far_as(self, other: "Halt") -> bool:
         """Whether this stops all that `other` does, given that both name the same actor."""
         lasts = self.expires_at is None or (
             other.expires_at is not None and self.expires_at >= other.expires_at
         )
         return lasts and SCOPES[self.scope] >= SCOPES[other.scope] and self.exempt <= other.exempt
 
-    def widened_by(self, other: Halt) -> Halt:
+    def widened_by(self, other: "Halt") -> "Halt":
         """This halt, made to reach as far as `other` too."""
         ends = (self.expires_at, other.expires_at)
         return self._replace(
@@ -75,34 +73,30 @@ class Halt(NamedTuple):
         }
 
 
-class Match(NamedTuple):
-    halt: Halt
-    #: The actor that the halt caught, and how it was known.
-    actor: str
-    trust: str
+#: A halt, the actor that it caught, and how that actor was known.
+Match = tuple[Halt, str, str]
 
 
 def halt_from_record(record: Record) -> Halt:
     """Read a trusted halt.v1 record. Whatever cannot be understood is taken at its widest."""
     payload, meta = record.payload, record.meta
-    halt = Halt(
+    if is_newer := record.has_unknown_crit(KNOWN_META):
+        meta = {"by": meta.get("by")}
+    scope, exempt, expires_at = str(meta.get("scope")), meta.get("exempt"), None
+    if isinstance(meta.get("expires_at"), str):
+        with suppress(InvalidInput):
+            expires_at = parse_time(meta["expires_at"])
+    return Halt(
         id=record.id,
         actor=text_or_none(payload.get("actor")) or EVERYONE,
         issued_at=text_or_none(payload.get("issued_at")),
         reason=text_or_none(payload.get("reason")),
         halted_by=text_or_none(meta.get("by")),
-        key_id=record.kid,
-    )
-    if record.has_unknown_crit(KNOWN_META):
-        return halt._replace(warning="written by a newer version: upgrade to narrow or lift it")
-    scope, expires_at = str(meta.get("scope")), None
-    if isinstance(meta.get("expires_at"), str):
-        with suppress(InvalidInput):
-            expires_at = parse_time(meta["expires_at"])
-    return halt._replace(
         scope=scope if scope in SCOPES else "global",
         expires_at=expires_at,
-        exempt=frozenset(meta["exempt"] if is_list_of(meta.get("exempt"), str) else ()),
+        exempt=frozenset(meta["exempt"] if is_list_of(exempt, str) else ()),
+        key_id=record.kid,
+        warning="written by a newer version: upgrade to narrow or lift it" if is_newer else None,
     )
 
 
@@ -125,6 +119,8 @@ class HaltSet:
         self.applied = -1
         self._by_target: dict[str, tuple[Halt, ...]] = {}
         self._outside: dict[str, list[Halt]] = {}
+        #: What comes before the `/*` of each prefix ever halted.
+        self._stems: set[str] = set()
         self._longest_prefix = 0
         for halt in halts:
             self.add(halt)
@@ -140,9 +136,12 @@ class HaltSet:
                 return
             if target.endswith("/*"):
                 self._longest_prefix = max(self._longest_prefix, len(target))
+                self._stems.add(target[:-2])
             # A receipt cites the first match, and the ledger's halts are the ones it can prove.
-            ordered = sorted((*held, halt), key=lambda each: each.source != LEDGER)
-            self._by_target[target] = tuple(ordered)
+            place = (
+                sum(each.source == LEDGER for each in held) if halt.source == LEDGER else len(held)
+            )
+            self._by_target[target] = (*held[:place], halt, *held[place:])
             self.version += 1
 
     def remove(self, halt: Halt) -> None:
@@ -189,29 +188,24 @@ class HaltSet:
         if not self._by_target:
             return None
         caller, claimed, service = actors
-        for group, trust in (
-            (caller, "authenticated"),
-            (claimed, "claimed"),
-            (service, "configured"),
-            (() if caller else (ANONYMOUS,), "anonymous"),
-        ):
-            for actor in group:
-                for halt in self._named(actor):
-                    if _applies(halt, actors, work, clock):
-                        return Match(halt, actor, trust)
+        for actor in caller + claimed + service if caller else (*claimed, *service, ANONYMOUS):
+            for halt in self._named(actor):
+                if work in SCOPES[halt.scope] and _holds(halt, actors, clock):
+                    return halt, actor, _trust_in(actor, actors)
         for halt in self._by_target.get(EVERYONE, ()):
-            if _applies(halt, actors, work, clock):
-                return Match(halt, *principal(actors))
+            if work in SCOPES[halt.scope] and _holds(halt, actors, clock):
+                return halt, *principal(actors)
         return None
 
     def _named(self, actor: str) -> tuple[Halt, ...]:
         """The halts of this actor and of each prefix above it, most specific first."""
         key = canonical(actor)
-        by_target = self._by_target
-        found = by_target.get(key, ())
-        end = self._longest_prefix
-        while end and (end := key.rfind("/", 0, end)) > 0:
-            found += by_target.get(key[:end] + "/*", ())
+        found = self._by_target.get(key, ())
+        if stems := self._stems:
+            key = key[: self._longest_prefix]
+            while key := key.rpartition("/")[0]:
+                if key in stems:
+                    found += self._by_target.get(key + "/*", ())
         return found
 
 
@@ -222,9 +216,15 @@ def principal(actors: Actors) -> tuple[str, str]:
     return (actors.claimed[0], "claimed") if actors.claimed else (ANONYMOUS, "anonymous")
 
 
-def _applies(halt: Halt, actors: Actors, work: str, clock: Callable[[], float]) -> bool:
-    if work not in SCOPES[halt.scope]:
-        return False
+def _trust_in(actor: str, actors: Actors) -> str:
+    if actor in actors.caller:
+        return "authenticated"
+    if actor in actors.claimed:
+        return "claimed"
+    return "configured" if actor in actors.service else "anonymous"
+
+
+def _holds(halt: Halt, actors: Actors, clock: Callable[[], float]) -> bool:
     if halt.exempt and not halt.exempt.isdisjoint(actors.caller + actors.service):
         return False
     return halt.expires_at is None or not halt.has_expired(clock())

@@ -1,7 +1,5 @@
 """Which keys may sign what, starting from one pinned root."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The order book: takes untrusted records, verifies them, and only then changes the halts."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from treeship_a2a.core.errors import InvalidRecord

@@ -1,7 +1,5 @@
 """What a gate says about itself, signed so that a database's writer cannot confirm for it."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,10 +1,9 @@
 """The record format: a COSE_Sign1 over a deterministic CBOR map. See docs/records.md."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from hashlib import sha256
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import cbor2
@@ -24,6 +23,8 @@ _MAX_DEPTH = 16
 _MAX_HEADER_BYTES = 256
 _ALG_LABEL, _CRIT_LABEL, _KID_LABEL, _EDDSA = 1, 2, 4, -8
 _CREDENTIALS_LABEL = "treeship-a2a/keys"
+_ENVELOPE_TYPES = [bytes, dict, bytes, bytes]
+_NESTED = frozenset({dict, list})
 _TEXT_FIELDS = ("kind", "workspace", "kid", "session", "timestamp", "system")
 
 
@@ -65,6 +66,9 @@ class Record(NamedTuple):
         return not understood.issuperset(self.crit)
 
 
+_signed_fields = itemgetter(*Record._fields[2:13])
+
+
 def record_id(digest: bytes) -> str:
     return "art_" + digest[:16].hex()
 
@@ -72,7 +76,7 @@ def record_id(digest: bytes) -> str:
 def sign_record(key: SigningKey, fields: dict[str, Any]) -> Record:
     """Sign `fields`, which hold every key of a record but `type` and `kid`."""
     fields = {"type": RECORD_TYPE, "kid": key.id, **fields}
-    body = cbor2.dumps(fields, canonical=True)
+    body = cbor2.dumps(_with_sorted_keys(fields))
     if len(body) > MAX_RECORD_BYTES - _MAX_HEADER_BYTES:
         raise InvalidInput(f"a record holds at most {MAX_RECORD_BYTES >> 20} MiB")
     protected = _protected_header(key.id)
@@ -85,13 +89,13 @@ def decode_record(data: bytes) -> Record:
         raise InvalidRecord(f"it is larger than a record may be ({MAX_RECORD_BYTES >> 20} MiB)")
     if data[:1] != SIGN1_TAG:
         raise InvalidRecord("it is not a tagged COSE_Sign1")
-    match _decode_cbor(data[1:]):
-        case [bytes(protected), dict(unprotected), bytes(body), bytes(signature)] if (
-            len(signature) == SIGNATURE_SIZE and len(protected) <= _MAX_HEADER_BYTES
-        ):
-            fields = _decode_cbor(body)
-        case _:
-            raise InvalidRecord("it is not an Ed25519 COSE_Sign1 with an attached payload")
+    envelope = _decode_cbor(data[1:])
+    if type(envelope) is not list or [*map(type, envelope)] != _ENVELOPE_TYPES:
+        raise InvalidRecord("it is not a COSE_Sign1 with an attached payload")
+    protected, unprotected, body, signature = envelope
+    if len(signature) != SIGNATURE_SIZE or len(protected) > _MAX_HEADER_BYTES:
+        raise InvalidRecord("it is not signed with Ed25519")
+    fields = _decode_cbor(body)
     _check_fields(fields)
     if fields["kid"] != _kid_in(protected):
         raise InvalidRecord("its header and its payload name different keys")
@@ -189,6 +193,23 @@ def _decode_cbor(data: bytes, options: dict[str, Any] = STRICT_CBOR) -> Any:
     return value
 
 
+def _with_sorted_keys(value: Any) -> Any:
+    """Deterministic order, in a third of the time of cbor2's canonical mode. We write no floats."""
+    if type(value) is list:
+        return [_with_sorted_keys(item) for item in value]
+    if type(value) is not dict:
+        return value
+    return {
+        key: _with_sorted_keys(item) if type(item := value[key]) in _NESTED else item
+        for key in _key_order(tuple(value))
+    }
+
+
+@lru_cache(maxsize=256)
+def _key_order(keys: tuple[str, ...]) -> list[str]:
+    return sorted(keys, key=cbor2.dumps)
+
+
 def _check_fields(fields: Any) -> None:
     if type(fields) is not dict or fields.get("type") != RECORD_TYPE:
         raise InvalidRecord(f"it is not a {RECORD_TYPE}")
@@ -216,26 +237,8 @@ def _assemble(
     credentials: Sequence[bytes],
 ) -> Record:
     digest = sha256(body).digest()
-    return Record(
-        record_id(digest),
-        digest,
-        fields["kind"],
-        fields["workspace"],
-        fields["kid"],
-        fields["seq"],
-        fields["parent"],
-        fields["prev_order"],
-        fields["session"],
-        fields["timestamp"],
-        fields["system"],
-        fields["payload"],
-        fields["meta"],
-        fields.get("crit", ()),
-        protected,
-        body,
-        signature,
-        credentials,
-    )
+    parts = (fields.get("crit", ()), protected, body, signature, credentials)
+    return Record._make((record_id(digest), digest, *_signed_fields(fields), *parts))
 
 
 @lru_cache(maxsize=64)

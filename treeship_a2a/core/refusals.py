@@ -1,7 +1,5 @@
 """What a blocked.v1 record says, and verifying one that stands alone."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The part of an audit that can run on any core: checking a batch of refusals against itself."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +42,7 @@ class Stretch:
         #: Refusals in each second, by the timestamp's text up to the second.
         self.seconds: dict[str, int] = {}
         self.summarised = 0
+        self.add(first)
 
     def is_continued_by(self, record: Record) -> bool:
         last = self.last
@@ -101,24 +100,33 @@ class Single(NamedTuple):
 
 def examine(batch: Sequence[bytes], keys: dict[str, bytes]) -> list[Stretch | Single]:
     """Check the signatures in `batch` and fold its refusals into stretches."""
+    # One pass for each kind of work: mixed, they push each other out of the processor's cache.
+    records = [_decode_or_none(data) for data in batch]
+    signed = [bool(r and r.kid in keys and r.is_signed_by(keys[r.kid])) for r in records]
     items: list[Stretch | Single] = []
     stretch = None
-    for data in batch:
-        signed = False
-        try:
-            record = decode_record(data)
-            public = keys.get(record.kid)
-            signed = public is not None and record.is_signed_by(public)
-            if signed and record.kind == BLOCKED and not record.credentials and not record.crit:
+    for data, record, is_signed in zip(batch, records, signed, strict=True):
+        if (
+            record
+            and is_signed
+            and record.kind == BLOCKED
+            and not (record.credentials or record.crit)
+        ):
+            try:
                 if stretch and stretch.is_continued_by(record):
                     stretch.add(record)
                 else:
-                    stretch = Stretch(record)
-                    stretch.add(record)
-                    items.append(stretch)
+                    items.append(stretch := Stretch(record))
                 continue
-        except InvalidRecord:
-            pass
+            except InvalidRecord:
+                pass
         stretch = None
-        items.append(Single(data, signed))
+        items.append(Single(data, is_signed))
     return items
+
+
+def _decode_or_none(data: bytes) -> Record | None:
+    try:
+        return decode_record(data)
+    except InvalidRecord:
+        return None

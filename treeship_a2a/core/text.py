@@ -1,7 +1,5 @@
 """Other people's text, made safe to sign and to print."""
 
-from __future__ import annotations
-
 import binascii
 
 _TO_URL = bytes.maketrans(b"+/", b"-_")

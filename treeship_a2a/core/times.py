@@ -1,9 +1,8 @@
 """Times and durations as text."""
 
-from __future__ import annotations
-
 import re
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from treeship_a2a.core.errors import InvalidInput
 
@@ -15,7 +14,14 @@ LAST_TIME = 253402300799.0
 
 def format_time(seconds: float, timespec: str = "milliseconds") -> str:
     """RFC 3339 in UTC. Texts of one `timespec` sort as their times do."""
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec=timespec)[:-6] + "Z"
+    whole, millisecond = divmod(round(seconds * 1e6) // 1000, 1000)
+    fraction = f".{millisecond:03}" if timespec == "milliseconds" else ""
+    return f"{_format_second(whole)}{fraction}Z"
+
+
+@lru_cache(maxsize=8)  # a flood asks for the same second many thousand times
+def _format_second(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()[:-6]
 
 
 def format_expiry(seconds: float | None) -> str | None:

@@ -1,7 +1,5 @@
 """How many receipts a process signs, so that a flood cannot fill the disk."""
 
-from __future__ import annotations
-
 from treeship_a2a.core.actors import canonical
 from treeship_a2a.core.refusals import Verdict
 

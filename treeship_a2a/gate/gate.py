@@ -1,13 +1,10 @@
 """The gate: asks whether work may go on, and signs a refusal when it may not."""
 
-from __future__ import annotations
-
-import logging
 import os
 import sys
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -20,8 +17,6 @@ from treeship_a2a.gate.metrics import register_metrics
 from treeship_a2a.gate.view import View, is_strict
 from treeship_a2a.gate.watch import Watch, live_watches
 from treeship_a2a.store.location import Location, PathArgument, locate
-
-logger = logging.getLogger("treeship_a2a")
 
 DEFAULT_STALENESS = 5.0
 
@@ -73,7 +68,7 @@ class Gate:
         if monotonic() >= watch.fresh_until:
             watch.refresh()
         actors = self._actors(actor)
-        watch.presence.seen[actors] = None
+        watch.presence.seen[actor] = actors
         if match := self._view.halts.match(actors, self.work, time.time):
             return match[0]
         if watch.outage or self._outage_told:
@@ -94,15 +89,16 @@ class Gate:
     # What follows is for the package's own enforcement points.
 
     async def enforce(self, actors: Actors, stage: str, **details: Any) -> None:
-        self.watch.presence.seen[actors] = None
+        self.watch.presence.seen[actors] = actors
         if verdict := self.judge(actors):
             raise await self.refuse(verdict, stage, **details)
         self.on_outage(self.watch.outage)
 
-    def judge(self, actors: Actors) -> Verdict | None:
+    def judge(self, actors: Actors, *, just_admitted: bool = False) -> Verdict | None:
         """The verdict by the halts that are known; `watch.outage` says if that is all of them."""
-        if monotonic() >= self.watch.fresh_until:
-            self.watch.refresh()
+        watch = self.watch
+        if monotonic() >= (watch.fresh_until if just_admitted else watch.files_fresh_until):
+            watch.refresh()
         return self._view.verdict(actors)
 
     def on_outage(self, cause: str | None) -> None:
@@ -115,14 +111,12 @@ class Gate:
             )
         self._outage_told = cause is not None
 
-    async def refuse(self, verdict: Verdict, stage: str, **details: Any) -> Halted:
-        halted = await self.watch.recorder.record(Refusal(verdict, stage, details))
-        if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("refused %r at %s: %s", verdict.actor, stage, halted)
-        return halted
+    def refuse(self, verdict: Verdict, stage: str, **details: Any) -> Awaitable[Halted]:
+        return self.watch.recorder.record(Refusal(verdict, stage, details))
 
     def _actors(self, actor: str | None) -> Actors:
-        return Actors(uris_of(actor) or self.service, (), self.service)
+        # Half the time of calling the class, which shows in `check`.
+        return tuple.__new__(Actors, (uris_of(actor) or self.service, (), self.service))
 
 
 def ready() -> bool:

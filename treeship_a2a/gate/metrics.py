@@ -1,7 +1,5 @@
 """The gates' OpenTelemetry instruments. All are read on collection, so requests pay nothing."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator

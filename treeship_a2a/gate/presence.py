@@ -1,7 +1,5 @@
 """Telling operators that this gate exists, what it covers and whom it has seen."""
 
-from __future__ import annotations
-
 import os
 import socket
 import time
@@ -32,8 +30,8 @@ class Presence:
 
     def after_fork(self) -> None:
         self.id = new_id("gate")
-        #: Requests add their actors here; `take_in_callers` keeps it small.
-        self.seen: dict[Actors, None] = {}
+        #: Requests add their actors here, under any key; `take_in_callers` keeps it small.
+        self.seen: dict[object, Actors] = {}
         self._callers: dict[str, dict[str, float]] = {}
         self._has_new_caller = False
         self._reported: dict[str, Any] | None = None
@@ -45,7 +43,7 @@ class Presence:
         seen, self.seen, now = self.seen, {}, time.time()
         # Built aside, as another thread may be reporting the old one.
         callers = {trust: dict(kept) for trust, kept in self._callers.items()}
-        for actors in list(seen)[-2 * CALLERS_KEPT :]:
+        for actors in list(seen.values())[-2 * CALLERS_KEPT :]:
             self.identifies_callers |= bool(actors.caller)
             claims = ((claim, "claimed") for claim in actors.claimed[:CALLERS_KEPT])
             for actor, trust in (principal(actors), *claims):

@@ -1,7 +1,5 @@
 """Records refusals off the event loop, many to a commit, and counts those it cannot record."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import threading
@@ -25,6 +23,7 @@ logger = logging.getLogger("treeship_a2a")
 _PATIENCE = 2.0
 #: The same once writes are known to fail, so that refusals stay prompt in an outage.
 _PATIENCE_WHEN_FAILING = 0.25
+_LONGEST_TURN = 0.05
 _SUMMARY_DELAY = 1.0
 _ACTORS_PER_SUMMARY_ROUND = 32
 _MAX_BATCH = 512
@@ -54,8 +53,11 @@ class Recorder:
         now = time.monotonic()
         #: Why receipts cannot be written, while they cannot.
         self.failure: str | None = None
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._queue: list[_Waiter] = []
+        #: False while an event loop is still adding to the queue in its current turn.
+        self._queue_is_ready = False
         self._being_written: list[_Waiter] = []
         self._counted: dict[tuple[str, ...], tuple[Refusal, int]] = {}
         self._summary_due = self._last_commit = now
@@ -64,33 +66,34 @@ class Recorder:
         self._thread: threading.Thread | None = None
         self._closing = False
 
-    async def record(self, refusal: Refusal) -> Halted:
+    def record(self, refusal: Refusal) -> asyncio.Future[Halted]:
         """The error to answer with. It has a receipt only once that is synced to the ledger."""
         now = time.monotonic()
         answer: asyncio.Future[Halted] = asyncio.get_running_loop().create_future()
-        with self._changed:
+        with self._lock:
             totals[refusal.stage] += 1
             if not self._budget.spend(refusal.verdict, now):
                 self._count(refusal)
-                return Halted(refusal.verdict.halt.id)
+                answer.set_result(Halted(refusal.verdict.halt.id))
+                return answer
             self._queue.append(_Waiter(refusal, answer, now))
             if len(self._queue) == 1:
                 # After this turn of the loop, so that its other refusals share the commit.
+                self._queue_is_ready = False
                 answer.get_loop().call_soon(self._wake)
-        return await answer
+        return answer
 
     def release_overdue(self) -> None:
         """Answer the callers of a writer that is stuck. Called on a timer, from another thread."""
         if not self._queue and not self._being_written:
             return
         patience = _PATIENCE_WHEN_FAILING if self.failure else _PATIENCE
-        with self._changed:
+        with self._lock:
             waiting = self._being_written + self._queue
-            if (
-                not waiting
-                or time.monotonic() - max(waiting[0].since, self._last_commit) < patience
-            ):
-                self._start_or_notify()
+            waited = time.monotonic() - max(waiting[0].since, self._last_commit) if waiting else 0
+            if waited < patience:
+                if waited > _LONGEST_TURN:  # the loop that was to wake the writer is held up
+                    self._start_or_notify()
                 return
             # The writer will store or count its own batch when it gets through.
             for waiter in self._queue:
@@ -101,7 +104,7 @@ class Recorder:
 
     def flush(self, timeout: float = _PATIENCE) -> None:
         """Sign what is queued or counted now, as a process must before it ends."""
-        with self._changed:
+        with self._lock:
             self._closing, thread = True, self._thread
             self._changed.notify()
         if thread:
@@ -109,7 +112,8 @@ class Recorder:
         self._closing = False
 
     def _wake(self) -> None:
-        with self._changed:
+        with self._lock:
+            self._queue_is_ready = True
             self._start_or_notify()
 
     def _start_or_notify(self) -> None:
@@ -136,8 +140,8 @@ class Recorder:
 
     def _run(self) -> None:
         while True:
-            with self._changed:
-                if not self._queue and not self._closing:
+            with self._lock:
+                if not (self._queue and self._queue_is_ready) and not self._closing:
                     self._changed.wait(_SUMMARY_DELAY)
                 if not self._queue and not self._counted:
                     self._thread = None
@@ -164,13 +168,14 @@ class Recorder:
             signed = sign_refusals(self._writer(), [w.refusal for w in batch] + summaries)
         except Exception as error:  # whatever went wrong, the callers still get their refusal
             self._note_failure(str(error))
-        with self._changed:
+        with self._lock:
             rest = batch[len(signed) :]
             written = max(0, len(signed) - len(batch))
             if signed:
                 self._last_commit, self.failure = time.monotonic(), None
             if signed and self._being_written is batch:
                 self._queue[:0], batch = rest, batch[: len(signed)]
+                self._queue_is_ready |= bool(rest)
             else:
                 for waiter in rest:
                     self._count(waiter.refusal)
@@ -179,6 +184,9 @@ class Recorder:
             for summary in summaries[written:]:
                 self._count(summary, summary.details["count"])
         _answer(batch, signed)
+        if logger.isEnabledFor(logging.DEBUG):
+            for (refusal, _, _), halted in zip(batch, signed, strict=False):
+                logger.debug("refused %r at %s: %s", refusal.verdict.actor, refusal.stage, halted)
         return bool(signed)
 
     def _note_failure(self, cause: str) -> None:

@@ -1,7 +1,5 @@
 """Turning refusals into synced receipts."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 

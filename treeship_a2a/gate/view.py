@@ -3,8 +3,6 @@
 The hook loads this module on every tool call, so it imports nothing that is slow to start.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import time
@@ -29,7 +27,9 @@ def is_strict(argument: bool | None = None) -> bool:
 
 
 class View:
-    def __init__(self, location: Location, work: str = "task") -> None:
+    def __init__(self, location: Location, work: str = "task", *, once: bool = False) -> None:
+        """`once` is for a process that wants one verdict, and need not know the past."""
+        self._once = once
         self.location = location
         self.work = work
         self.halts = HaltSet()
@@ -45,7 +45,7 @@ class View:
 
     def open_chain(self) -> Chain:
         if self.chain is None:
-            self.chain = Chain(self.location, self.halts)
+            self.chain = Chain(self.location, self.halts, verdict_only=self._once)
         return self.chain
 
     def refresh(self) -> None:
@@ -79,13 +79,11 @@ class View:
 
     def verdict(self, actors: Actors) -> Verdict | None:
         halts = self.halts
-        if halts.match(actors, self.work, time.time) is None:
-            return None
-        # Again under the lock, so that the receipt's `applied` and time are those of the decision.
+        # Locked, so that the receipt's `applied` and time are those of the decision.
         with halts.lock:
             now = time.time()
             match = halts.match(actors, self.work, lambda: now)
-            return match and Verdict(*match, actors, self.work, halts.applied, now)
+            return match and Verdict._make((*match, actors, self.work, halts.applied, now))
 
     def _read_ledger(self) -> None:
         is_first = self.chain is None or LEDGER in self.problems

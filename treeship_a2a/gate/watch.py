@@ -1,7 +1,5 @@
 """Keeping a gate's view fresh: on the request path for local sources, in threads for the rest."""
 
-from __future__ import annotations
-
 import atexit
 import logging
 import threading
@@ -28,8 +26,9 @@ from treeship_a2a.store.writer import Writer
 
 logger = logging.getLogger("treeship_a2a")
 
-#: Nobody waits after touching a halt file, so a look at one is reused for less than that takes.
-_FILES_WINDOW = 0.00005
+#: Nobody waits after touching a halt file, so requests reuse a look at one only for about as
+#: long as touching it takes.
+_FILES_WINDOW = 0.0001
 #: Seconds between the rounds of the threads.
 _STOP_ROUND = 0.02
 _SLOW_ROUND = 0.04
@@ -37,7 +36,7 @@ _SLOW_ROUND = 0.04
 _REMOTE_POLL = 0.5
 _RETRY = 0.1
 
-live_watches: WeakSet[Watch] = WeakSet()
+live_watches: WeakSet["Watch"] = WeakSet()
 
 
 class Watch:
@@ -48,8 +47,6 @@ class Watch:
         self.runs = Runs()
         self.presence = Presence()
         self.recorder = Recorder(self.writer)
-        #: Until this monotonic time, a verdict needs no `refresh`.
-        self.fresh_until = 0.0
         #: Why the check cannot run, as of the last refresh.
         self.outage: str | None = None
         #: When the last complete reading of the ledger began.
@@ -68,6 +65,8 @@ class Watch:
         self._reporting = threading.Lock()
         #: The threads on duty. Each one ends when it is no longer listed.
         self._threads: list[threading.Thread] = []
+        #: Until these monotonic times, `check` and a new request need no `refresh`.
+        self.fresh_until = self.files_fresh_until = 0.0
         self._ledger_due = self._recovery_due = 0.0
         self._stopped_as_of = -1
         self._settled_order: str | None = None
@@ -76,7 +75,6 @@ class Watch:
         for part in (self.view.halts, self.runs, self.presence, self.recorder):
             part.after_fork()
         self._reset_threads()
-        self.fresh_until = 0.0
 
     def writer(self) -> Writer:
         if self._writer is None:
@@ -95,7 +93,7 @@ class Watch:
             view.refresh_files()
             if now >= self._ledger_due and not self._is_remote():
                 self._read_ledger()
-            fresh_until = now + _FILES_WINDOW
+            fresh_until = now + REUSE_WINDOW
             outage = view.outage() if view.problems else None
             if self._is_remote():
                 outage = self._remote_outage(now)
@@ -104,9 +102,11 @@ class Watch:
             if outage != self.outage:
                 self._log_change(outage)
             self.outage, self.fresh_until = outage, fresh_until
+            self.files_fresh_until = min(fresh_until, now + _FILES_WINDOW)
 
     def dismiss_threads(self) -> None:
-        self._threads, self.fresh_until, self.is_wanted = [], 0.0, False
+        self._threads, self.is_wanted = [], False
+        self.fresh_until = self.files_fresh_until = 0.0
 
     def close(self) -> None:
         """Record what is pending and leave the list of gates. The next check starts anew."""

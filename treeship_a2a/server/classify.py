@@ -3,8 +3,6 @@
 Only a request that would be refused gets here, so admitted bodies are never read.
 """
 
-from __future__ import annotations
-
 import json
 from hashlib import sha256
 from typing import Any, NamedTuple

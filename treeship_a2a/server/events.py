@@ -1,7 +1,5 @@
 """The events by which a halted task ends, for a2a-sdk 1.x (protobuf) and 0.3 (pydantic)."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 from uuid import uuid4

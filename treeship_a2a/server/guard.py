@@ -1,7 +1,5 @@
 """Putting the guard around an executor, with as little of the SDK's internals as will do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Who a request comes from, and whom it claims to act for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Judging a request at the last router on its way, once the app's own middleware has run."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any

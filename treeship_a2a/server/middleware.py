@@ -1,7 +1,5 @@
 """The one line: `app.add_middleware(HaltMiddleware)`."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
@@ -120,7 +118,7 @@ class HaltMiddleware:
                 failure = f"actor= raised {error!r}"
         claimed, oversized = read_claims(scope["headers"])
         actors = Actors(uris_of(name), claimed, gate.service)
-        gate.watch.presence.seen[actors] = None
+        gate.watch.presence.seen[actors] = actors
         if gate.judge(actors) or gate.watch.outage or failure or oversized:
             passed = await self._screen(scope, receive, send, actors, failure, oversized=oversized)
             if passed is None:

@@ -1,7 +1,5 @@
 """Finding an app's routers and A2A handlers, through mounts and middleware."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

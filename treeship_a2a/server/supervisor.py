@@ -1,7 +1,5 @@
 """One call of an executor: checked on receipt, and cancelled when a halt covers it."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
@@ -42,8 +40,8 @@ async def supervise(
     # Listed before the check, so that a new halt is seen by the one or the other.
     active.add(run)
     try:
-        gate.watch.presence.seen[actors] = None
-        verdict = gate.judge(actors)
+        gate.watch.presence.seen[actors] = actors
+        verdict = gate.judge(actors, just_admitted=True)
         if (verdict or gate.watch.outage) and await _reject(run, verdict, context, queue):
             return
         fenced = FencedQueue(queue, run)

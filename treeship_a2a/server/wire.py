@@ -1,7 +1,5 @@
 """Refusals as HTTP responses, in the shapes that every A2A client keeps. See docs/refusals.md."""
 
-from __future__ import annotations
-
 import json
 
 from starlette.types import Send

@@ -1,7 +1,5 @@
 """Demerzel's `~/.demerzel/HALT-ALL` marker: reading, writing and archiving it."""
 
-from __future__ import annotations
-
 import json
 import time
 from itertools import count

@@ -1,7 +1,5 @@
 """Unsigned files that stop work for as long as they exist."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The halts of real Treeship workspaces, read in place and never written."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

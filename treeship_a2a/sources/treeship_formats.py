@@ -1,7 +1,5 @@
 """Treeship's files: finding its workspace, its keys, and its DSSE envelopes."""
 
-from __future__ import annotations
-
 import json
 import os
 from binascii import a2b_base64

@@ -1,7 +1,5 @@
 """Finding the few halts and lifts among a Treeship store's many records, reading each once."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

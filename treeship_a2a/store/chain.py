@@ -1,11 +1,7 @@
 """An open workspace: its ledger and markers, read into one verified order book."""
 
-from __future__ import annotations
-
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
-from hashlib import sha256
 
 from treeship_a2a.core.errors import WorkspaceError
 from treeship_a2a.core.follower import START, Entry, Follower
@@ -13,12 +9,12 @@ from treeship_a2a.core.halts import HaltSet
 from treeship_a2a.core.keyring import Keyring
 from treeship_a2a.core.orders import OrderBook
 from treeship_a2a.core.records import BLOCKED
-from treeship_a2a.store.files import write_atomically
 from treeship_a2a.store.forks import reset_in_children
 from treeship_a2a.store.ledger import Ledger, Query
 from treeship_a2a.store.location import Config, Location, read_config
 from treeship_a2a.store.markers import Markers
 from treeship_a2a.store.sqlite import SqliteLedger
+from treeship_a2a.store.verified import VerifiedNote
 
 #: Seconds for which a gate may reuse what it read from a local ledger. Orders wait this long
 #: before they return, so no gate admits a later request on an earlier reading.
@@ -45,7 +41,9 @@ class Chain:
         *,
         config: Config | None = None,
         ledger: Ledger | None = None,
+        verdict_only: bool = False,
     ) -> None:
+        """With `verdict_only`, the book may leave out lifted halts and their lifts."""
         self.location = location
         self.config = config or read_config(location)
         self.ledger = ledger or open_ledger(location, self.config)
@@ -57,7 +55,9 @@ class Chain:
         #: Held from reading rows to applying them, so that an older reading never lands last.
         self.lock = threading.RLock()
         self._revision: object = None
-        self._verified_note = location.path / "verified"
+        self._note = VerifiedNote(location.path / "verified", self.config.root)
+        self._verdict_only = verdict_only
+        self._skipped_settled = False
         reset_in_children(self)
 
     def after_fork(self) -> None:
@@ -84,6 +84,10 @@ class Chain:
                 raise
             finally:
                 self.markers.refresh()
+            if self._skipped_settled and self.book.loose:  # a marker that may outlive its lift
+                self._verdict_only = False
+                self.follower.rewind()
+                self.read_ledger()
 
     def _follow_move(self) -> None:
         """Use the shared ledger from now on, if `init` has moved this one there."""
@@ -112,24 +116,15 @@ class Chain:
                 follower.restart(self.ledger.changes(START.seq, query))
 
     def _read_from_start(self, entries: list[Entry]) -> None:
-        """Skip the signatures of the orders that an earlier process verified, byte for byte.
-
-        The note is as trusted as the pinned root beside it, and losing it costs only time.
-        """
-        verified = 0
-        with suppress(OSError, ValueError):
-            count, fingerprint = self._verified_note.read_text(encoding="ascii").split()
-            if self._fingerprint(entries[: int(count)]) == fingerprint:
-                verified = int(count)
-        self.follower.restart(entries, verified)
-        orders = entries[:-1] if entries[-1].kind == BLOCKED else entries
-        if len(orders) > verified and self.follower.sound_rows >= len(orders):
-            note = f"{len(orders)} {self._fingerprint(orders)}\n".encode()
-            with suppress(OSError):
-                write_atomically(self._verified_note, note, durable=False)
-
-    def _fingerprint(self, entries: Sequence[Entry]) -> str:
-        digest = sha256(self.config.root)
-        for entry in entries:
-            digest.update(len(entry.data).to_bytes(8) + entry.data)
-        return digest.hexdigest()
+        follower = self.follower
+        orders = entries[:-1] if entries and entries[-1].kind == BLOCKED else entries
+        verified = self._note.read(orders)
+        self._skipped_settled = self._verdict_only and 0 < verified.orders == len(orders)
+        if self._skipped_settled:
+            kept = [orders[index] for index in verified.unsettled]
+            follower.restart(kept + entries[len(orders) :], len(kept))
+            return
+        follower.restart(entries, verified.orders)
+        is_sound = not (follower.faults or follower.ignored or self.book.loose)
+        if is_sound and verified.orders < len(orders) <= follower.sound_rows:
+            self._note.write(orders, self.book)

@@ -1,7 +1,5 @@
 """Making a workspace, safely when many processes try at once."""
 
-from __future__ import annotations
-
 import shutil
 from contextlib import closing
 from pathlib import Path

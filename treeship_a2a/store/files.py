@@ -1,7 +1,5 @@
 """Writing files whole, and noticing cheaply that one has changed."""
 
-from __future__ import annotations
-
 import os
 import stat
 import time

@@ -1,7 +1,5 @@
 """Keeping locks, threads and connections from crossing a fork."""
 
-from __future__ import annotations
-
 import os
 from typing import Protocol
 from weakref import WeakSet

@@ -1,7 +1,5 @@
 """Private keys, as PKCS#8 PEM."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm

@@ -1,10 +1,9 @@
 """The ledger protocol. A database supplies connections and a write lock; the queries are shared."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -185,6 +184,7 @@ def _conditions(search: Search) -> tuple[str, list[Any]]:
     return " AND ".join(clauses), parameters
 
 
+@lru_cache(maxsize=256)
 def _searchable(actor: str) -> str:
     # PostgreSQL's text cannot hold the NUL that a caller may put in its name.
     return printable(canonical(actor))

@@ -1,7 +1,5 @@
 """Where a workspace is, and the root key that it pins."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Markers: the second copy of each standing halt, as `halts/<halt id>.json`."""
 
-from __future__ import annotations
-
 import json
 import os
 from contextlib import suppress

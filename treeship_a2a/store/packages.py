@@ -1,7 +1,5 @@
 """Package files: records one after another, as a CBOR sequence."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The ledger in PostgreSQL, for a fleet. Works behind a transaction-mode pooler."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager

@@ -1,7 +1,5 @@
 """PostgreSQL connections that reconnect by themselves, give up in time and leak no password."""
 
-from __future__ import annotations
-
 import socket
 import threading
 import time

@@ -1,7 +1,5 @@
 """The ledger in a SQLite file, for the processes of one host."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence

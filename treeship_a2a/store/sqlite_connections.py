@@ -4,8 +4,6 @@ They are kept together because POSIX locks belong to the process: all of them mu
 fork, and before a file that replaced the old one is opened. Only SQLite may open the file itself.
 """
 
-from __future__ import annotations
-
 import os
 import sqlite3
 import sys
@@ -24,11 +22,11 @@ SCHEMA_VERSION = 1
 #: Seconds to wait for a lock. Requests wait on `watch`, so its limit is short.
 _PATIENCE = {"write": 5.0, "browse": 5.0, "watch": 1.0}
 
-_databases: WeakValueDictionary[str, Database] = WeakValueDictionary()
+_databases: WeakValueDictionary[str, "Database"] = WeakValueDictionary()
 _registry_lock = threading.Lock()
 
 
-def database_at(file: Path) -> Database:
+def database_at(file: Path) -> "Database":
     name = os.path.realpath(file)
     with _registry_lock:
         return _databases.setdefault(name, Database(name))
@@ -64,6 +62,7 @@ class _Lane:
 class Database:
     def __init__(self, name: str) -> None:
         self._name = name
+        self._lock_file = Path(name + ".lock")
         self._lanes = {lane: _Lane(patience) for lane, patience in _PATIENCE.items()}
         self._inode: int | None = None
         #: Grows with each new connection, whose `data_version` starts afresh.
@@ -83,7 +82,7 @@ class Database:
     def writing(self) -> Iterator[Query]:
         lane = self._lanes["write"]
         modified = self._look_at_file()
-        with lane.lock, _turn_to_write(Path(self._name + ".lock"), lane.patience):
+        with lane.lock, _turn_to_write(self._lock_file, lane.patience):
             try:
                 connection = self._connection(lane, modified)
                 with connection:

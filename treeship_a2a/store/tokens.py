@@ -1,7 +1,5 @@
 """The console's tokens: a file each, named by the token's hash, and never in the ledger."""
 
-from __future__ import annotations
-
 import json
 import secrets
 import time

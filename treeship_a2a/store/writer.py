@@ -1,7 +1,5 @@
 """Appending to the chain: read the head, sign and insert, all under the ledger's write lock."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator

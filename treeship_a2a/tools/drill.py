@@ -1,7 +1,5 @@
 """Firing the switch on purpose: a stop that was never fired may as well not work."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -6,6 +6,7 @@ way, and before the host's own timeout. The rest of the package is imported insi
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 import time
@@ -25,6 +26,7 @@ _STDIN_PATIENCE = 0.5
 
 
 def run_hook(arguments: list[str]) -> NoReturn:
+    gc.disable()  # it would only slow a process this short
     call = _Call()
     # The main thread only keeps the time, so nothing that the check waits on can hold it.
     worker = threading.Thread(target=call.check, args=(arguments,), daemon=True)
@@ -83,7 +85,7 @@ class _Call:
 
         actor = uris_of(options.get("--actor")) or uris_of(os.environ.get("TREESHIP_ACTOR"))
         actors = Actors(actor or (DEFAULT_ACTOR,))
-        view = View(locate(options.get("--workspace"), options.get("--key-file")))
+        view = View(locate(options.get("--workspace"), options.get("--key-file")), once=True)
         verdict = None
         # Quickest first: a halt that is known must stand even if a later source hangs.
         for refresh in (view.refresh_files, view.refresh_ledger, view.refresh_treeship):

@@ -1,7 +1,5 @@
 """Adding the hook to a host's settings and taking it out, leaving the rest as it was."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """The gate on an MCP client's tool calls, which is how a stdio server is covered."""
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 from treeship_a2a.client.dispatch import Dispatcher

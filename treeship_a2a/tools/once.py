@@ -1,7 +1,5 @@
 """A check made once by a short-lived process: the hook, or `check`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from treeship_a2a.core.errors import Halted
