@@ -1,7 +1,10 @@
 """Many processes on one ledger: first starts, floods, forks and kills."""
 
 import json
+import os
+import shutil
 import threading
+import time
 from contextlib import suppress
 
 import httpx
@@ -104,13 +107,28 @@ def test_every_worker_obeys_at_once_and_after_a_restart(workspace, spawn, effect
     assert outcome(spawn().url, effects, as_user("crawler")) == "halted"
 
 
-def test_no_check_is_stale_once_an_order_has_returned(workspace):
-    gate = Gate()
-    for _ in range(100):
-        workspace.halt(CRAWLER)
-        assert gate.check(CRAWLER)
-        workspace.lift(CRAWLER)
-        assert gate.check(CRAWLER) is None
+@pytest.mark.parametrize("markers", ["busy", "long untouched", "missing"])
+def test_no_check_is_stale_once_an_order_has_returned(workspace, markers):
+    gate, done = Gate(), threading.Event()
+
+    def keep_the_view_warm():
+        while not done.wait(0.0002):
+            gate.check()
+
+    checker = threading.Thread(target=keep_the_view_warm)
+    checker.start()
+    try:
+        for order in [workspace.halt, workspace.lift] * 25:
+            if markers == "long untouched":
+                os.utime(workspace.location.markers, (0, 0))
+            elif markers == "missing":
+                shutil.rmtree(workspace.location.markers, ignore_errors=True)
+            time.sleep(0.003)
+            order(CRAWLER)
+            assert bool(gate.check(CRAWLER)) == (order == workspace.halt)
+    finally:
+        done.set()
+        checker.join()
 
 
 def test_a_worker_forked_after_first_use_is_right_once_its_parent_has_gone(any_workspace):

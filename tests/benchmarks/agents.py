@@ -55,9 +55,7 @@ def serving(workspace, *, guarded=True):
     command = [sys.executable, "-m", "uvicorn", "--factory", "benchmarks.agents:make_app"]
     command += ["--port", str(port), "--log-level", "warning", "--timeout-keep-alive", "60"]
     env = {**os.environ, "GUARDED": str(guarded), "TREESHIP_A2A_HOME": str(workspace.path)}
-    # The SDK's own tracing would pad the baseline.
-    env |= {"OTEL_INSTRUMENTATION_A2A_SDK_ENABLED": "false", "PYTHONHASHSEED": "0"}
-    with subprocess.Popen(command, env=env) as process:
+    with subprocess.Popen(command, env={**env, "PYTHONHASHSEED": "0"}) as process:
         try:
             wait_for_port(port, process)
             process.port = port

@@ -5,7 +5,7 @@ from typing import Any
 
 from treeship_a2a.core.actors import uris_of
 from treeship_a2a.core.ed25519 import format_public_key
-from treeship_a2a.gate.watch import create_if_local
+from treeship_a2a.gate.freshness import create_if_local
 from treeship_a2a.store.location import PathArgument, locate, read_config
 
 EXTENSION_URI = "urn:treeship-a2a:halt:v1"

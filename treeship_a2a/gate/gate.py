@@ -13,6 +13,7 @@ from treeship_a2a.core.errors import Halted, InvalidInput, Unavailable
 from treeship_a2a.core.halts import WORK_KINDS, Halt
 from treeship_a2a.core.refusals import Refusal, Verdict
 from treeship_a2a.core.text import printable
+from treeship_a2a.gate.freshness import Freshness
 from treeship_a2a.gate.metrics import register_metrics
 from treeship_a2a.gate.view import View, is_strict
 from treeship_a2a.gate.watch import Watch, live_watches
@@ -53,8 +54,10 @@ class Gate:
         self._view = View(self.location, work)
         self._outage_told = False
         settings = {"agent": next(iter(self.service), None), "work": work, "strict": self.strict}
-        self.watch = Watch(self._view, dict(settings), _staleness_bound())
-        self.watch.presence.coverage.update(stages)
+        self.freshness = Freshness(self._view, _staleness_bound(), strict=self.strict)
+        self.watch = Watch(self._view, self.freshness, dict(settings))
+        self._halts, self._presence = self._view.halts, self.watch.presence
+        self._presence.coverage.update(stages)
         weakref.finalize(self, self.watch.dismiss_threads).atexit = False
         register_metrics()
         self.watch.refresh()
@@ -64,15 +67,14 @@ class Gate:
 
         Raises Unavailable when no known halt applies and the check cannot run.
         """
-        watch = self.watch
-        if monotonic() >= watch.fresh_until:
-            watch.refresh()
-        actors = self._actors(actor)
-        watch.presence.seen[actor] = actors
-        if match := self._view.halts.match(actors, self.work, time.time):
+        freshness = self.freshness
+        if monotonic() >= freshness.until:
+            self.watch.refresh()
+        self._presence.seen[actor] = None
+        if match := self._halts.match(self._actors(actor), self.work, time.time):
             return match[0]
-        if watch.outage or self._outage_told:
-            self.on_outage(watch.outage)
+        if freshness.outage or self._outage_told:
+            self.on_outage(freshness.outage)
         return None
 
     async def admit(self, actor: str | None = None) -> None:
@@ -89,17 +91,20 @@ class Gate:
     # What follows is for the package's own enforcement points.
 
     async def enforce(self, actors: Actors, stage: str, **details: Any) -> None:
-        self.watch.presence.seen[actors] = actors
         if verdict := self.judge(actors):
             raise await self.refuse(verdict, stage, **details)
-        self.on_outage(self.watch.outage)
+        self.on_outage(self.freshness.outage)
 
     def judge(self, actors: Actors, *, just_admitted: bool = False) -> Verdict | None:
-        """The verdict by the halts that are known; `watch.outage` says if that is all of them."""
-        watch = self.watch
-        if monotonic() >= (watch.fresh_until if just_admitted else watch.files_fresh_until):
-            watch.refresh()
-        return self._view.verdict(actors)
+        """The verdict by the halts that are known; `freshness.outage` says if that is all."""
+        if not just_admitted or monotonic() >= self.freshness.until:
+            self.watch.refresh()
+        seen, version = self._presence.seen, self._halts.version
+        if seen.get(actors) == version:
+            return None
+        verdict = self._view.verdict(actors)
+        seen[actors] = None if verdict else version
+        return verdict
 
     def on_outage(self, cause: str | None) -> None:
         """Raise Unavailable for work about to be admitted unchecked, unless not strict."""
@@ -127,7 +132,7 @@ def ready() -> bool:
     watches = [watch for watch in list(live_watches) if watch.is_wanted]
     for watch in watches:
         watch.refresh()
-    return bool(watches) and not any(watch.outage for watch in watches)
+    return bool(watches) and not any(watch.freshness.outage for watch in watches)
 
 
 def _staleness_bound() -> float:

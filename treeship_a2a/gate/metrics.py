@@ -59,10 +59,12 @@ def _standing(watches: list[Watch]) -> Readings:
 
 
 def _age(watches: list[Watch]) -> Readings:
-    ages = [time.monotonic() - watch.ledger_read_at for watch in watches if watch.is_wanted]
+    ages = [
+        time.monotonic() - watch.freshness.ledger_read_at for watch in watches if watch.is_wanted
+    ]
     if ages and isfinite(max(ages)):
         yield max(ages), {}
 
 
 def _ready(watches: list[Watch]) -> Readings:
-    yield int(not any(watch.outage for watch in watches if watch.is_wanted)), {}
+    yield int(not any(watch.freshness.outage for watch in watches if watch.is_wanted)), {}

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors
+from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors, uris_of
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.errors import TreeshipError
 from treeship_a2a.core.halts import principal
@@ -30,8 +30,9 @@ class Presence:
 
     def after_fork(self) -> None:
         self.id = new_id("gate")
-        #: Requests add their actors here, under any key; `take_in_callers` keeps it small.
-        self.seen: dict[object, Actors] = {}
+        #: The callers since `take_in_callers` last ran. Those found clear have the version of
+        #: the halts at the time, which spares their next request the search.
+        self.seen: dict[Actors | str | None, int | None] = {}
         self._callers: dict[str, dict[str, float]] = {}
         self._has_new_caller = False
         self._reported: dict[str, Any] | None = None
@@ -43,7 +44,8 @@ class Presence:
         seen, self.seen, now = self.seen, {}, time.time()
         # Built aside, as another thread may be reporting the old one.
         callers = {trust: dict(kept) for trust, kept in self._callers.items()}
-        for actors in list(seen.values())[-2 * CALLERS_KEPT :]:
+        for each in filter(None, list(seen)[-2 * CALLERS_KEPT :]):
+            actors = Actors(uris_of(each)) if isinstance(each, str) else each
             self.identifies_callers |= bool(actors.caller)
             claims = ((claim, "claimed") for claim in actors.claimed[:CALLERS_KEPT])
             for actor, trust in (principal(actors), *claims):

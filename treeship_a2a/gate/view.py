@@ -38,10 +38,10 @@ class View:
         self.problems: dict[str, str] = {}
         self._refreshing = threading.Lock()
         self._treeship = TreeshipSource(location.path)
-        self._files = [halt_file(location.halt_file), demerzel.source()]
+        self.files = [halt_file(location.halt_file), demerzel.source()]
         if work == "loop":
             with suppress(FileNotFoundError):  # a deleted directory holds no stop
-                self._files.append(loop_file(Path.cwd()))
+                self.files.append(loop_file(Path.cwd()))
 
     def open_chain(self) -> Chain:
         if self.chain is None:
@@ -55,7 +55,7 @@ class View:
             self.refresh_treeship()
 
     def refresh_files(self) -> None:
-        for source in self._files:
+        for source in self.files:
             self.attempt(source.name, source.refresh, self.halts)
 
     def refresh_ledger(self) -> bool:

@@ -32,7 +32,7 @@ def read_claims(headers: Iterable[tuple[bytes, bytes]]) -> tuple[tuple[str, ...]
     via: list[str] = []
     room = MAX_CLAIM_BYTES
     for name, value in headers:
-        if name != ACTOR_HEADER and name != VIA_HEADER:
+        if name not in (ACTOR_HEADER, VIA_HEADER):
             continue
         text = value[: max(room, 0)].decode(errors="replace")
         room -= len(value) + 1
@@ -75,8 +75,8 @@ def actors_on_receipt(call: Any, admission: Admission | None) -> Actors:
     if not call.state.get(ADMISSION_KEY):
         claimed, _ = read_claims(_headers_of(call.state))
         actors = actors._replace(claimed=tuple(dict.fromkeys(actors.claimed + claimed)))
-    user = uris_of(_user_name(call.user))
-    if not user or user == actors.caller:
+    name = _user_name(call.user)
+    if not name or (user := uris_of(name)) == actors.caller:
         return actors
     # Beside an identity, the SDK's name is a display name, which must earn no exemption.
     if actors.caller:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from inspect import isawaitable
+from operator import attrgetter
 from typing import Any
 
 from starlette.requests import Request
@@ -15,13 +16,25 @@ from treeship_a2a.core.errors import Unavailable
 from treeship_a2a.gate.gate import Gate
 from treeship_a2a.server.classify import classify, read_body
 from treeship_a2a.server.guard import attach_guard, is_guarded_by_hand
-from treeship_a2a.server.identity import Admission, current_admission, name_of, read_claims
+from treeship_a2a.server.identity import (
+    ACTOR_HEADER,
+    VIA_HEADER,
+    Admission,
+    current_admission,
+    name_of,
+    read_claims,
+)
 from treeship_a2a.server.junction import PENDING, install_junctions
 from treeship_a2a.server.routing import handlers_under, router_behind, routers_under
 from treeship_a2a.server.wire import send_claims_too_large, send_refusal
 from treeship_a2a.store.location import PathArgument
 
 logger = logging.getLogger("treeship_a2a")
+
+_CREDENTIALS = b"authorization"
+_NOTED = frozenset({ACTOR_HEADER, VIA_HEADER, _CREDENTIALS})
+_ADMISSIONS_KEPT = 128
+_routes_of = attrgetter("routes")
 
 ActorCallable = Callable[[Request], Awaitable[str | None] | str | None]
 
@@ -55,6 +68,7 @@ class HaltMiddleware:
         self._routers: list[Router] = []
         self._route_count = -1
         self._warned: set[str] = set()
+        self._admissions: dict[tuple[Any, ...], tuple[Admission, bool]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -63,7 +77,7 @@ class HaltMiddleware:
             await self.app(scope, receive, send)
         else:
             # Routes can be added at any time, as ADK does on start-up.
-            if self._route_count != sum([len(router.routes) for router in self._routers]):
+            if self._route_count != sum(map(len, map(_routes_of, self._routers))):
                 self._attach(scope)
             if self._router:
                 scope[PENDING] = (*scope.get(PENDING, ()), self._judge)
@@ -98,7 +112,7 @@ class HaltMiddleware:
                 "found no A2A request handler, so this gate covers admission only: to stop "
                 "running tasks, call treeship_a2a.guard_executor(handler)"
             )
-        self._route_count = sum(len(router.routes) for router in self._routers)
+        self._route_count = sum(map(len, map(_routes_of, self._routers)))
         self.gate.watch.refresh()
 
     def _router_of_own_app(self, scope: Scope) -> Router | None:
@@ -110,25 +124,31 @@ class HaltMiddleware:
 
     async def _judge(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         gate = self.gate
-        name, failure = name_of(scope.get("user")), None
+        name, failure = name_of(scope["user"]) if "user" in scope else None, None
         if self._name_caller:
             try:
                 name = await self._ask_for_name(self._name_caller, scope) or name
             except Exception as error:
                 failure = f"actor= raised {error!r}"
-        claimed, oversized = read_claims(scope["headers"])
-        actors = Actors(uris_of(name), claimed, gate.service)
-        gate.watch.presence.seen[actors] = actors
-        if gate.judge(actors) or gate.watch.outage or failure or oversized:
+        # Credentials are only noted, never kept.
+        who = (
+            name,
+            *[
+                h[0] if h[0] == _CREDENTIALS else tuple(h)
+                for h in scope["headers"]
+                if h[0] in _NOTED
+            ],
+        )
+        admission, oversized = self._admissions.get(who) or self._new_admission(who)
+        actors = admission.actors
+        if gate.judge(actors) or gate.freshness.outage or failure or oversized:
             passed = await self._screen(scope, receive, send, actors, failure, oversized=oversized)
             if passed is None:
                 return
             receive = passed
-        else:
+        elif not gate.strict:
             gate.on_outage(None)
-        if not name and _UNIDENTIFIED not in self._warned:
-            self._warn_if_credentials_went_unused(scope)
-        token = current_admission.set(Admission(id(gate), actors))
+        token = current_admission.set(admission)
         try:
             await app(scope, receive, send)
         finally:
@@ -156,7 +176,7 @@ class HaltMiddleware:
         """Answer a request that starts work; for any other, return its body to be read again."""
         gate = self.gate
         if not (gate.strict or oversized or gate.judge(actors)):
-            gate.on_outage(failure or gate.watch.outage)
+            gate.on_outage(failure or gate.freshness.outage)
             return receive
         body = await read_body(receive)
         work = None if body.disconnected else classify(scope["path"], body.data)
@@ -168,7 +188,7 @@ class HaltMiddleware:
             await send_refusal(send, work, refused)
         elif oversized:
             await send_claims_too_large(send)
-        elif gate.strict and (failure or gate.watch.outage):
+        elif gate.strict and (failure or gate.freshness.outage):
             if failure:
                 self._warn_once("refusing tasks whose caller cannot be named: %s", failure)
             # The cause names paths and hosts, and stays in the log.
@@ -177,18 +197,23 @@ class HaltMiddleware:
             return body.replay(receive)
         return None
 
-    def _warn_if_credentials_went_unused(self, scope: Scope) -> None:
-        for name, _ in scope["headers"]:
-            if name == b"authorization":
-                self._warn_once(_UNIDENTIFIED)
+    def _new_admission(self, who: tuple[Any, ...]) -> tuple[Admission, bool]:
+        """The actors for a name and headers, and whether the claims passed the size limit."""
+        name, *headers = who
+        if not name and _CREDENTIALS in headers:
+            self._warn_once(
+                "a request has an Authorization header but no authenticated caller, so a halt "
+                "of that caller cannot bind it: pass actor= to HaltMiddleware"
+            )
+        claimed, oversized = read_claims(each for each in headers if each != _CREDENTIALS)
+        admission = Admission(id(self.gate), Actors(uris_of(name), claimed, self.gate.service))
+        if len(self._admissions) >= _ADMISSIONS_KEPT:
+            self._admissions.clear()
+        if not oversized:
+            self._admissions[who] = admission, oversized
+        return admission, oversized
 
     def _warn_once(self, message: str, *arguments: object) -> None:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message, *arguments)
-
-
-_UNIDENTIFIED = (
-    "a request has an Authorization header but no authenticated caller, so a halt of that "
-    "caller cannot bind it: pass actor= to HaltMiddleware"
-)

@@ -40,9 +40,8 @@ async def supervise(
     # Listed before the check, so that a new halt is seen by the one or the other.
     active.add(run)
     try:
-        gate.watch.presence.seen[actors] = actors
         verdict = gate.judge(actors, just_admitted=True)
-        if (verdict or gate.watch.outage) and await _reject(run, verdict, context, queue):
+        if (verdict or gate.freshness.outage) and await _reject(run, verdict, context, queue):
             return
         fenced = FencedQueue(queue, run)
         setattr(context, RUN_ATTRIBUTE, run)
@@ -77,7 +76,7 @@ async def _reject(run: Run, verdict: Verdict | None, context: Any, queue: Any) -
     elif gate.strict:
         refused = Unavailable()
     else:
-        gate.on_outage(gate.watch.outage)
+        gate.on_outage(gate.freshness.outage)
         return False
     has_task = context.current_task is not None
     await queue.enqueue_event(final_event(context, "rejected", refused, has_task=has_task))

@@ -21,6 +21,7 @@ Parser = Callable[[Halt, bytes | None], Halt]
 class FileSource:
     def __init__(self, source: str, path: Path, parse: Parser) -> None:
         self.name = source
+        self.path = path
         self._watched = WatchedPath(path)
         self._parse = parse
 
@@ -33,7 +34,7 @@ class FileSource:
             raise WorkspaceError(f"cannot look for a halt file: {error}") from None
 
     def _read(self) -> list[Halt]:
-        path, stamp = self._watched.path, self._watched.stamp
+        path, stamp = self.path, self._watched.stamp
         if stamp is None:
             return []
         try:

@@ -10,14 +10,13 @@ from typing import Any
 
 from treeship_a2a.core.errors import InvalidRecord
 from treeship_a2a.sources.treeship_formats import parse_envelope, read_record
-from treeship_a2a.store.files import WatchedPath, stamp_of, write_atomically
+from treeship_a2a.store.files import COARSEST_TICK, WatchedPath, stamp_of, write_atomically
 
 #: A store that changes all the time is listed for at most this share of the time.
 _LISTING_SHARE = 0.02
 #: Names are read this many at a time before the index is saved, so that a slow first scan
 #: survives the hook's deadline.
 _SAVE_EVERY = 20_000
-_SETTLED_SECONDS = 2
 
 
 class Store:
@@ -73,7 +72,7 @@ class Store:
             known.add(name)
             if number % _SAVE_EVERY == 0:
                 self._save_index(None)
-        settled = stamp is not None and time.time() - stamp[2] / 1e9 > _SETTLED_SECONDS
+        settled = stamp is not None and time.time() - stamp[2] / 1e9 > COARSEST_TICK
         if settled or len(self.candidates) > found or len(fresh) > 100:
             self._save_index(stamp if settled else None)
 

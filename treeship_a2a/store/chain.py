@@ -19,6 +19,8 @@ from treeship_a2a.store.verified import VerifiedNote
 #: Seconds for which a gate may reuse what it read from a local ledger. Orders wait this long
 #: before they return, so no gate admits a later request on an earlier reading.
 REUSE_WINDOW = 0.001
+#: Seconds for which it may go on doing so while the markers' directory stays untouched.
+GLANCE_WINDOW = 0.04
 
 
 def open_ledger(location: Location, config: Config) -> Ledger:

@@ -6,11 +6,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-Stamp = tuple[int, int, int]
+Stamp = tuple[int, int, int, int]
 
-#: File times tick coarsely, so a second change can hide behind the stamp of the first.
-#: A changed path is read again after each of these delays, in seconds.
-_SETTLING_DELAYS = (0.02, 2.0)
+#: Seconds. File times tick coarsely, so a second change can hide behind the stamp of the first.
+COARSEST_TICK = 2.0
+#: A changed path is read again after each of these delays.
+_SETTLING_DELAYS = (0.02, COARSEST_TICK)
 
 
 def stamp_of(path: str) -> Stamp | None:
@@ -19,7 +20,8 @@ def stamp_of(path: str) -> Stamp | None:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    # On Windows, ctime is when it was created.
+    return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
 
 
 class WatchedPath:

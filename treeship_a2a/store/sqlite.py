@@ -56,7 +56,7 @@ class SqliteLedger(Ledger):
             transaction.query("ALTER TABLE records RENAME TO records_before_move", ())
 
     def revision(self) -> object:
-        return self.watch("PRAGMA data_version", ()), self._database.generation
+        return self._database.query("watch", "PRAGMA data_version", ()), self._database.generation
 
     def wait_for_order(self, timeout: float) -> bool:
         time.sleep(timeout)

@@ -22,7 +22,7 @@ from treeship_a2a.core.records import (
     without_empty,
 )
 from treeship_a2a.core.times import format_time
-from treeship_a2a.store.chain import REUSE_WINDOW, Chain
+from treeship_a2a.store.chain import GLANCE_WINDOW, REUSE_WINDOW, Chain
 from treeship_a2a.store.keyfile import KeyFile, successor_file
 from treeship_a2a.store.ledger import Query, Row, row_of
 
@@ -140,8 +140,15 @@ class Writer:
             yield pen
             transaction.insert(pen.rows)
         self._follow_own_rows(pen, tip, lost_tip)
-        if is_order:
-            time.sleep(REUSE_WINDOW)
+        if is_order and not chain.ledger.remote:
+            self._outwait_reused_views()
+
+    def _outwait_reused_views(self) -> None:
+        try:
+            os.utime(self.chain.location.markers)
+        except OSError:
+            time.sleep(GLANCE_WINDOW)
+        time.sleep(REUSE_WINDOW)
 
     def _follow_own_rows(self, pen: Pen, tip: object, lost_tip: object) -> None:
         follower = self.chain.follower
