@@ -53,7 +53,14 @@ def verdict(data, workspace):
 def test_a_package_stands_alone(workspace, package, tmp_path):
     done = run("verify", package, "--key", workspace.root_key, env={"HOME": tmp_path / "auditor"})
     assert done.returncode == 0
-    story = ["agent://standing", "earlier session", f"HALT {CRAWLER}", "3 refused", "ann", "LIFT"]
+    story = [
+        "agent://standing",
+        "before this session",
+        f"HALT {CRAWLER}",
+        "3 refused",
+        "ann",
+        "LIFT",
+    ]
     assert all(part in done.stdout for part in story)
     assert b"private matter" not in package.read_bytes()
     decoder = cbor2.CBORDecoder(BytesIO(package.read_bytes()))

@@ -4,13 +4,24 @@ from importlib import import_module
 
 from treeship_a2a.testing import temporary_workspace
 
-GROUPS = ("check", "refusals", "serving", "stopping", "hook", "verify", "scale", "sources", "fleet")
+GROUPS = (
+    "check",
+    "refusals",
+    "serving",
+    "stopping",
+    "hook",
+    "verify",
+    "scale",
+    "sources",
+    "fleet",
+    "soak",
+)
 
 # Measure with compiled modules, as an installed package has them.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for group in sys.argv[1:] or GROUPS:
-    if group not in (*GROUPS, "soak"):
-        sys.exit(f"the groups are {', '.join(GROUPS)} and soak")
+    if group not in GROUPS:
+        sys.exit(f"the groups are {', '.join(GROUPS)}")
     print(f"\n{group}", flush=True)
     with temporary_workspace() as workspace:
         os.chdir(workspace.path.parent)

@@ -14,7 +14,7 @@ COMMAND = [sys.executable, "-m", "treeship_a2a"]
 def environment(**extra):
     return {
         **os.environ,
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("tests", "samples")),
         **{k: str(v) for k, v in extra.items()},
     }
 

@@ -35,9 +35,16 @@ class Served:
 
 
 @contextmanager
-def serve_in_process(effects, executable=sys.executable, workers=1, stderr=None, **env):
+def serve_in_process(
+    effects,
+    executable=sys.executable,
+    workers=1,
+    stderr=None,
+    factory="support.agent:from_environment",
+    **env,
+):
     port = free_port()
-    command = [executable, "-m", "uvicorn", "--factory", "support.agent:from_environment"]
+    command = [executable, "-m", "uvicorn", "--factory", factory]
     command += ["--port", str(port), "--workers", str(workers), "--log-level", "warning"]
     command += ["--timeout-graceful-shutdown", "1"]
     with subprocess.Popen(

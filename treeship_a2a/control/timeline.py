@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_ORIGINS = {"earlier": " [from an earlier session]", "recovered": " [recovered after a rollback]"}
+_ORIGINS = {"earlier": " [from before this session]", "recovered": " [recovered after a rollback]"}
 
 
 def headline(outcome: dict[str, Any]) -> str:

@@ -231,7 +231,7 @@ def _outcome(subject: str, audit: Audit, fault: Fault | None) -> Outcome:
     outcome = _verdict(subject, audit.book.keyring.root, fault)
     if fault is None:
         outcome["proven"] = [
-            f"all {audit.records} records are signed under this root, by keys with the right to",
+            f"all {audit.records} records are signed under this root, by keys with the right",
             "each chains onto the one before, with no gap",
             "each refusal under a ledger halt cites one that covered it, as its gate knew then",
         ]

@@ -1,0 +1,190 @@
+"""Several workers under mixed traffic, while orders alternate and things break."""
+
+import json
+import os
+import random
+import re
+import sqlite3
+import subprocess
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, closing, contextmanager, suppress
+from math import inf
+from pathlib import Path
+from uuid import uuid4
+
+import httpx
+import psutil
+from a2a.helpers import new_text_message
+from starlette.applications import Starlette
+from starlette.routing import Route
+
+from support.agent import Worker, echo, make_handler, make_routes
+from support.clients import claiming, http, rpc_body
+from support.commands import eventually
+from support.ledgers import audit, back_up, overwrite_ledger, refusals
+from support.servers import serve_in_process
+from treeship_a2a import HaltMiddleware, Workspace
+
+ACTORS = [f"agent://soak/{number}" for number in range(3)]
+STANDING = "agent://standing"
+
+
+class Replier(Worker):
+    """Leaves no task in the SDK's store, so that any growth in memory is ours."""
+
+    async def execute(self, context, event_queue):
+        self.mark(context.get_user_input())
+        await event_queue.enqueue_event(new_text_message("done"))
+
+
+def make_app():
+    """The worker. A POST to /clock steps its wall clock, and never the machine's."""
+    offset, real_time, real_time_ns = [0], time.time, time.time_ns
+    time.time = lambda: real_time() + offset[0]
+    time.time_ns = lambda: real_time_ns() + offset[0] * 10**9
+
+    async def step_clock(request):
+        offset[0] = await request.json()
+        return await echo(request)
+
+    effects = os.environ["EFFECTS"]
+    routes = make_routes(make_handler(effects, Replier(effects)))
+    app = Starlette(routes=[Route("/clock", step_clock, methods=["POST"]), *routes])
+    app.add_middleware(HaltMiddleware)
+    return app
+
+
+class Soak:
+    def __init__(self, workspace, effects, seed, workers):
+        self.workspace, self.effects, self.random = workspace, Path(effects), random.Random(seed)
+        self.exits, self.done = ExitStack(), threading.Event()
+        self.workers = [self.start_worker() for _ in range(workers)]
+        #: (target, when `halt` returned, when `lift` was called)
+        self.halted = []
+        self.admitted, self.handed_out, self.answers = [], set(), Counter()
+
+    def start_worker(self):
+        options = {"factory": "support.soak:make_app", "stderr": subprocess.DEVNULL}
+        return self.exits.enter_context(serve_in_process(self.effects, **options))
+
+    def send_one(self, chance):
+        name, actor = uuid4().hex, chance.choice([*ACTORS, STANDING])
+        body = rpc_body(name, chance.choice(["SendMessage", "SendStreamingMessage"]))
+        path, body = chance.choice([("/", body), ("/rest/message:send", body["params"])])
+        began, text = time.monotonic(), ""
+        with suppress(httpx.TransportError):
+            url, headers = (
+                chance.choice(self.workers).url,
+                {"A2A-Version": "1.0", **claiming(actor)},
+            )
+            text = http.post(url + path, json=body, headers=headers).text
+        self.handed_out.update(re.findall(r'"treeship_receipt_id": ?"(\w+)"', text))
+        refusal = re.search(r'"treeship_refusal": ?"(\w+)"', text)
+        self.answers[refusal[1] if refusal else "served" if text else "connection lost"] += 1
+        with suppress(FileNotFoundError):
+            (self.effects / name).unlink()
+            self.admitted.append((actor, began, time.monotonic()))
+
+    def send_traffic(self, seed):
+        chance = random.Random(seed)
+        for _ in range(200_000):
+            if self.done.wait(0.002):
+                return
+            self.send_one(chance)
+
+    def let_traffic_pass(self, requests=40):
+        target = self.answers.total() + requests
+        eventually(lambda: self.answers.total() >= target, timeout=90)
+
+    @contextmanager
+    def halt_of(self, target):
+        self.workspace.halt(target)
+        began = time.monotonic()
+        yield
+        self.halted.append((target, began, time.monotonic()))
+        self.workspace.lift(target)
+
+    def kill_a_worker(self):
+        number = self.random.randrange(1, len(self.workers))  # the first is watched for growth
+        self.workers[number].process.kill()
+        self.workers[number] = self.start_worker()
+
+    def fill_the_disk(self):
+        processes = [psutil.Process(worker.process.pid) for worker in self.workers]
+        limits = processes[0].rlimit(psutil.RLIMIT_FSIZE)
+        for process in processes:
+            process.rlimit(psutil.RLIMIT_FSIZE, (0, limits[1]))
+        self.let_traffic_pass()
+        for process in processes:
+            process.rlimit(psutil.RLIMIT_FSIZE, limits)
+
+    def lock_the_ledger(self):
+        with closing(sqlite3.connect(self.workspace.location.ledger_file, timeout=30)) as holder:
+            holder.execute("BEGIN IMMEDIATE")
+            self.let_traffic_pass(30)
+
+    def step_the_clock(self):
+        for worker in self.workers:
+            http.post(worker.url + "/clock", json=self.random.choice([-86400, -1, 0, 5, 86400]))
+
+    def lose_the_ledger(self, old_copy):
+        """Delete it, then put back an old copy. Returns whether the loss was reported."""
+        self.workspace.close()
+        self.workspace.location.ledger_file.unlink()
+        self.let_traffic_pass()
+        overwrite_ledger(self.workspace, old_copy)
+        self.let_traffic_pass()
+        self.workspace = Workspace(self.workspace.path)
+        return bool(eventually(lambda: "were lost" in json.dumps(audit(self.workspace)["fault"])))
+
+    def admitted_inside_a_halt(self):
+        return sum(
+            target in ("*", actor) and start <= began and ended <= end
+            for target, start, end in self.halted
+            for actor, began, ended in self.admitted
+        )
+
+    def run(self, rounds):
+        old_copy = back_up(self.workspace, self.effects.with_name("old-copy"))
+        self.workspace.halt(STANDING)
+        self.halted.append((STANDING, time.monotonic(), inf))
+        faults = [self.kill_a_worker, self.fill_the_disk, self.lock_the_ledger, self.step_the_clock]
+        memory = []
+        for _ in range(rounds):
+            for fault in self.random.sample(faults, len(faults)):
+                with self.halt_of(self.random.choice([*ACTORS, "*"])):
+                    fault()
+                    self.let_traffic_pass()
+                for _ in range(5):
+                    with self.halt_of(self.random.choice([*ACTORS, "*"])):
+                        self.let_traffic_pass(20)
+                    self.let_traffic_pass(20)
+            memory.append(psutil.Process(self.workers[0].process.pid).memory_info().rss)
+        handed_out = set(self.handed_out)
+        counts = {
+            "receipts handed out": len(handed_out),
+            "receipts not stored": len(handed_out - {each.id for each in refusals(self.workspace)}),
+            "chain faults": int(not audit(self.workspace)["ok"]),
+            "loss reported": self.lose_the_ledger(old_copy),
+        }
+        with self.halt_of("*"):
+            self.let_traffic_pass()
+        return {**counts, "memory after each round": memory}
+
+
+def soak(workspace, effects, *, seed, rounds, workers):
+    state = Soak(workspace, effects, seed, workers)
+    senders = [threading.Thread(target=state.send_traffic, args=(seed + n,)) for n in range(6)]
+    with state.exits:
+        for sender in senders:
+            sender.start()
+        try:
+            counts = state.run(rounds)
+        finally:
+            state.done.set()
+            for sender in senders:
+                sender.join()
+    inside = {"halts": len(state.halted), "admitted inside a halt": state.admitted_inside_a_halt()}
+    return {**state.answers, **inside, **counts}
