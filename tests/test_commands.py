@@ -92,6 +92,7 @@ def test_an_expired_halt_ends_by_itself(workspace, cli):
         (["agent:/crawler"], "mean agent://crawler"),
         ([""], "agent://NAME"),
         (["agent://"], "agent://NAME"),
+        (["agent://a,agent://b"], "one at a time"),
         (["agent://acme*"], "agent://acme/*"),
         (["agent://a\x1b[2J"], "control"),
         (["agent://" + "a" * 2000], "1024"),

@@ -68,6 +68,7 @@ def test_orders_are_signed_with_the_tokens_name(any_workspace, serve, effects):
     url, agent = serve(create_app()), serve(guarded_app(effects))
     alerts, ann = token(any_workspace, "pager", "halt"), token(any_workspace, "ann")
     alert = {"alerts": ["a body of its own"]}
+    assert http.post(url + "/api/halt?actor=*&actor=a://b", headers=alerts).status_code == 400
     halted = http.post(url + "/api/halt?actor=*&duration=1h", json=alert, headers=alerts).json()
     assert "gates" not in halted["enforcement"]
     assert outcome(agent, effects) == "halted"

@@ -46,6 +46,12 @@ def test_it_fails_clearly_and_still_lifts(workspace, serve, effects, cli, tmp_pa
     assert workspace.halts() == []
 
 
+@pytest.mark.parametrize("url", ["http://[bad", "agent.internal"])
+def test_a_bad_url_halts_nothing(workspace, cli, url):
+    assert "URL" in cli("drill", url, code=1).stderr
+    assert records(workspace, "halt.v1") == []
+
+
 @pytest.mark.parametrize("host", ["claude-code", "codex"])
 def test_through_the_installed_hook(workspace, cli, tmp_path, host):
     assert "hook install" in cli("drill", "--hook", code=1).stderr

@@ -294,7 +294,7 @@ def test_a_locked_ledger_still_refuses_and_counts_it_later(workspace):
 
 
 @pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can be two users")
-def test_a_halt_given_as_root_works_for_the_services_user(tmp_path_factory):
+def test_a_halt_given_as_root_works_for_the_services_user():
     service = """
         import asyncio, os, sys, tempfile, shutil
         from treeship_a2a import Gate, Halted, Workspace
@@ -306,6 +306,7 @@ def test_a_halt_given_as_root_works_for_the_services_user(tmp_path_factory):
                 return bool(halted.receipt)
         Workspace().halt("agent://crawler")
         asyncio.run(admit(Gate()))  # loads every module while root can still read them
+        roots_home = os.environ["HOME"]
         os.setgid(65534), os.setuid(65534)
         os.environ["HOME"] = home = tempfile.mkdtemp()
         os.chdir(home)
@@ -313,7 +314,9 @@ def test_a_halt_given_as_root_works_for_the_services_user(tmp_path_factory):
         workspace.close()
         print(workspace.path, flush=True)
         input()
-        gate = Gate()
+        os.environ["HOME"] = roots_home  # which this user cannot enter
+        gate = Gate(workspace)
+        assert gate.check("agent://other") is None
         print(asyncio.run(admit(gate)), bool(workspace.lift("agent://crawler").lifts))
         print([p.name for p in workspace.path.rglob("*") if p.stat().st_uid != 65534])
         gate.close()

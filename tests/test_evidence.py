@@ -109,7 +109,7 @@ def test_sessions_chain_and_export_again(any_workspace, cli, tmp_path):
     any_workspace.lift(CRAWLER)
     cli("session", "export", closed["session"], "--out", tmp_path / "b")
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
-    for bad in (tmp_path / "a", tmp_path / "no" / "folder", tmp_path):
+    for bad in (tmp_path / "a", tmp_path / "no" / "folder", tmp_path, "/"):
         cli("session", "close", "--out", bad, code=1)
     assert [each["open"] for each in cli.json("session", "list")["sessions"]] == [
         False,
@@ -155,7 +155,7 @@ def test_a_refusal_decided_before_a_lift_and_written_after_a_seal(workspace, cli
     [
         ({"actor": "agent://other"}, {}, {}, "did not cover"),
         ({"evidence_digest": "art_" + "0" * 32}, {}, {}, "no halt before it"),
-        ({}, {"applied": 1}, {}, "had not applied"),
+        ({}, {"applied": 4}, {}, "came after it"),
         ({}, {"applied": 3}, {}, "the lift of"),
         ({}, {"trust": "claimed", "caller": "agent://ops"}, {}, "did not cover"),
         ({}, {"work": "task"}, {}, "did not cover"),
@@ -164,6 +164,7 @@ def test_a_refusal_decided_before_a_lift_and_written_after_a_seal(workspace, cli
         ({}, {}, {"prev_order": None}, "latest order"),
         ({}, {"count": -5}, {}, "well-formed"),
         ({}, {}, {}, None),
+        ({}, {"applied": 1}, {}, None),
     ],
 )
 def test_a_refusal_must_cite_a_halt_that_covered_it(workspace, payload, meta, fields, complaint):

@@ -16,13 +16,21 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 from support.agent import Worker, guarded_app, make_card, make_handler, make_routes
 from support.clients import as_user, claiming, connect, outcome, post, send, state_of, stored
 from support.commands import eventually
 from support.ledgers import audit, overwrite_ledger, refusals
 
-from treeship_a2a import Halted, HaltMiddleware, Workspace, checkpoint, guard_client, guard_executor
+from treeship_a2a import (
+    Halted,
+    HaltMiddleware,
+    Unavailable,
+    Workspace,
+    checkpoint,
+    guard_client,
+    guard_executor,
+)
 from treeship_a2a.gate.runs import Run
 
 CRAWLER = "agent://crawler"
@@ -136,6 +144,39 @@ async def test_guarding_twice_signs_one_receipt(workspace, serve, effects):
         workspace.halt("*")
         assert state_of((await running)[-1]) == "canceled"
     assert stages(workspace) == ["running"]
+
+
+@pytest.mark.parametrize("actor", ["agent://billing", "agent://inner-caller", "agent://host"])
+def test_a_running_task_obeys_each_of_two_middlewares(workspace, serve, effects, actor):
+    inner = app_for(make_handler(effects), agent="agent://billing", actor=lambda _: "inner-caller")
+    host = Starlette(routes=[Mount("/a", inner)])
+    host.add_middleware(HaltMiddleware, agent="agent://host")
+    post(serve(host) + "/a", "thread a to_thread", returnImmediately=True)
+    eventually((effects / "a.1").exists)
+    workspace.halt(actor)
+    assert eventually(lambda: stages(workspace)) == ["running"]
+    (effects / "a.go").touch()
+    eventually((effects / "a.halted").exists)
+
+
+@pytest.mark.anyio
+async def test_with_no_middleware_long_claims_count_and_an_outage_ends_no_task(
+    workspace, serve, effects
+):
+    url = serve(Starlette(routes=make_routes(guard_executor(make_handler(effects)))))
+    workspace.halt(CRAWLER)
+    assert outcome(url, effects, {"Treeship-Via": "agent://x " * 3400 + CRAWLER}) == "halted"
+    ledger = workspace.location.ledger_file
+    async with connect(url, streaming=False) as client:
+        (asked,) = await send(guard_client(client, workspace=effects / "own"), "ask a")
+        ledger.rename(ledger.with_name("aside"))
+        await asyncio.sleep(0.1)
+        with pytest.raises(Unavailable):
+            await send(client, "touch refused", asked.task)
+        ledger.with_name("aside").rename(ledger)
+        await asyncio.sleep(0.1)
+        assert state_of((await send(client, "touch retried", asked.task))[-1]) == "completed"
+    assert not (effects / "refused").exists()
 
 
 def test_an_executor_shared_by_two_apps_obeys_the_one_that_admitted(serve, effects, tmp_path):

@@ -1,6 +1,7 @@
 """Keys with rights, rotation and retirement."""
 
 import json
+import shutil
 
 import pytest
 from support.commands import eventually
@@ -15,6 +16,7 @@ from support.ledgers import (
     own_key,
     records,
     refuse,
+    sql,
 )
 
 from treeship_a2a import Gate, Workspace, verify_receipt
@@ -165,3 +167,39 @@ def test_nobody_gains_rights_or_locks_everyone_out(workspace, enrol, cli, tmp_pa
     grant = {"action": "grant", "public_key": greedy.public, "rights": ["lift", "refuse"]}
     forge(workspace, clerk, "key.v1", grant)
     assert cli.json("keys", "list")["keys"][-1]["rights"] == ["refuse"]
+
+
+@pytest.mark.parametrize("through", ["its own lift", "a key that it enrols"])
+def test_a_retirement_voids_what_was_slipped_in_before_it(workspace, enrol, cli, through):
+    key = own_key(Workspace(key_file=enrol("ann", "--role", "admin")))
+    halt = workspace.halt("*")
+    refuse(CRAWLER, 3)
+    slots = records(workspace, "blocked.v1")
+    cli("keys", "retire", "ann")
+    orders = [(key, "halt.v1", lift_payload(halt))]
+    if through == "a key that it enrols":
+        friend = new_key()
+        grant = {"action": "grant", "public_key": friend.public, "rights": ["lift"]}
+        orders = [(key, "key.v1", grant), (friend, "halt.v1", lift_payload(halt))]
+    for slot, order in zip(slots, orders, strict=False):
+        links = {"seq": slot.seq, "parent": slot.parent, "prev_order": slot.prev_order}
+        record = forge(workspace, *order, store=False, **links)
+        statement = "UPDATE records SET kind = ?, record = ? WHERE seq = ?"
+        sql(workspace, statement, record.kind, record.encode(), slot.seq)
+    assert [Gate().check(CRAWLER), Gate().check(CRAWLER)] == [halt, halt]
+    assert "backdated" in cli("halt", "list").stdout
+    assert (workspace.path / "halts" / f"{halt.id}.json").exists()
+
+
+def test_a_rollback_past_a_rotation_locks_nobody_out(workspace, cli, tmp_path):
+    copy = back_up(workspace, tmp_path / "copy")
+    cli("keys", "rotate")
+    cli("halt", CRAWLER)
+    overwrite_ledger(workspace, copy)
+    cli("halt", CRAWLER)  # no repeat: the ledger no longer holds the first
+    shutil.rmtree(workspace.path / "halts")
+    assert Gate().check(CRAWLER)
+    assert len(cli.json("halt", "--lift", CRAWLER)["lifts"]) == 2
+    cli("session", "close", "--out", tmp_path / "p")
+    assert cli.json("verify")["ok"]
+    assert cli.json("verify", tmp_path / "p")["ok"]

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from support.clients import as_user, outcome, post
-from support.commands import eventually
+from support.commands import eventually, output_of, python
 from support.ledgers import records, refuse
 
 from treeship_a2a import Gate
@@ -87,3 +87,8 @@ def test_the_callers_that_a_gate_reports_are_bounded(any_workspace, cli):
         gate.check(f"agent://caller/{number}")
     eventually(lambda: "caller/4999" in cli("status").stdout)
     assert len(cli.json("status")["gates"][0]["callers"]) <= 50
+
+
+def test_a_gate_that_exits_leaves_the_list(any_workspace, cli):
+    assert output_of(python("from treeship_a2a import Gate; print(Gate().check())")) == "None\n"
+    assert cli.json("status")["gates"] == []

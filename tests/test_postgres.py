@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 
 import pytest
 from stage import free_port
@@ -10,7 +11,8 @@ from support.clients import as_user, outcome, post, refusal_in
 from support.commands import ROOT, eventually, run
 from support.ledgers import audit, forge, lift_payload, new_key, records, refusals, refuse, sql
 
-from treeship_a2a import Gate, Unavailable, Workspace
+from treeship_a2a import Gate, TreeshipError, Unavailable, Workspace
+from treeship_a2a.control import fleet
 from treeship_a2a.core.presence import decode_report, encode_report
 
 psycopg = pytest.importorskip("psycopg", reason="the postgres extra is not installed")
@@ -213,3 +215,33 @@ def test_no_credentials_in_reports(postgres, shared, cli):
     shown = cli("status", "--format", "json").output + cli("init").output + repr(shared.location)
     assert postgres.password not in shown
     assert shared.location.config_file.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_secret_put_in_a_file_variable_is_not_echoed(workspace, cli):
+    pem = (workspace.path / "key.pem").read_text()
+    for env in (
+        {"TREESHIP_A2A_LEDGER_FILE": "postgresql://a:hunter2@h/d"},
+        {"TREESHIP_A2A_KEY_FILE": pem},
+    ):
+        message = cli("halt", "*", code=1, env=env).stderr
+        assert "hunter2" not in message
+        assert pem.splitlines()[1] not in message
+
+
+def test_an_insert_cannot_take_a_later_position(shared):
+    with pytest.raises(TreeshipError, match="directly follow"):
+        forge(shared, new_key(), "blocked.v1", {}, seq=2**63 - 1)
+    assert shared.halt("*")
+
+
+@pytest.mark.parametrize(("staleness", "code"), [(60, 1), (1, 0)])
+def test_a_vanished_gate_counts_until_its_view_is_stale(
+    shared, replica, spawn, cli, monkeypatch, staleness, code
+):
+    cut_off = spawn(**replica, TREESHIP_A2A_STALENESS=staleness).process
+    cut_off.kill()
+    time.sleep(3.1)
+    monkeypatch.setattr(fleet, "LIVE_FOR", 3.0)
+    live = Gate()
+    cli("halt", "*", "--wait", code=code)
+    assert live.check()

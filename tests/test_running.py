@@ -14,6 +14,7 @@ from starlette.routing import Route
 from support import isolation
 from support.clients import as_user, connect, request_for, send, state_of, stored
 from support.commands import eventually, old_sdk_python
+from support.ledgers import refusals
 from support.servers import serve_in_process
 
 from treeship_a2a import Halted, Workspace, guard_client, refusal_from, verify_receipt
@@ -35,9 +36,9 @@ class Agent:
     async def reaches(self, effect):
         await asyncio.to_thread(eventually, (self.effects / effect).exists)
 
-    async def halt(self, name, **terms):
+    async def halt(self, name, patience=30, **terms):
         """Halt, wait for the gate as the command does, and return its count of tasks."""
-        arguments = (self.workspace, f"agent://{name}", 30, 0)
+        arguments = (self.workspace, f"agent://{name}", patience, 0)
         return (await asyncio.to_thread(give_halt, *arguments, **terms))["enforcement"]["tasks"]
 
     def release(self, name):
@@ -137,6 +138,31 @@ async def test_the_receipt_says_how_the_executor_took_it(
     assert agent.receipt_of(events[-1]).meta["executor"] == outcome
     assert counts["ignored"] == (outcome != "ended") == 1 - counts["stopped"]
     assert agent.steps(name) == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("publishes", "steps", "outcome"), [("yes", "1", "ended"), ("no", "12345", "finished_first")]
+)
+async def test_an_executor_that_blocks_the_loop(agent, name, publishes, steps, outcome):
+    async with agent.connect(name) as client:
+        call = asyncio.create_task(send(client, f"blocking {name} {publishes}"))
+        await agent.reaches(f"{name}.1")
+        assert (await agent.halt(name, patience=1.5))["stopping"] == 1
+        agent.release(name)
+        assert agent.receipt_of((await call)[-1]).meta["executor"] == outcome
+    assert agent.steps(name) == list(steps)
+
+
+async def test_cancelling_a_halted_task_does_not_call_off_the_stop(agent, name):
+    async with agent.connect(name, streaming=False, polling=True) as client:
+        (event,) = await send(client, f"stubborn {name}")
+        await agent.reaches(f"{name}.1")
+        halting = asyncio.create_task(agent.halt(name))
+        await agent.reaches(f"cancel.{event.task.id}")
+        await client.cancel_task(CancelTaskRequest(id=event.task.id))
+        assert (await halting)["ignored"] == 1
+    agent.release(name)
+    eventually(lambda: refusals(agent.workspace)[-1].meta.get("task_id") == event.task.id)
 
 
 @pytest.mark.parametrize("how", ["to_thread", "pool"])

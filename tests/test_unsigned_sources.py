@@ -74,6 +74,20 @@ def test_the_halt_file_needs_no_key_or_ledger(workspace, serve, effects, lost):
     assert run("hook", env={"TREESHIP_STRICT": 0}).returncode == 2
 
 
+def test_the_next_check_sees_the_halt_file(workspace):
+    gate, file = Gate(), workspace.path / "HALT"
+    for _ in range(20):
+        assert gate.check("agent://a") is None
+        file.touch()
+        assert gate.check("agent://a")
+        file.unlink()
+
+
+def test_a_marker_in_a_windows_code_page_keeps_its_scope(marker):
+    marker.write_bytes(text_of(scope="global").encode("cp1252"))
+    assert Gate().check().warning is None
+
+
 def test_resume_names_the_halt_file_and_leaves_it(workspace, cli):
     (workspace.path / "HALT").mkdir()
     workspace.halt("*")

@@ -79,7 +79,7 @@ def enforcement(what, workspace, processes, rounds, limit):
         tell(processes, actor)
         time.sleep(0.07)
         began = time.monotonic()
-        workspace.halt(actor)
+        workspace.halt(actor, timeout=0)
         delays += [at - began for at in answers(processes)]
     median, worst = percentile(delays, 0.5), percentile(delays, 0.99)
     report(
@@ -117,7 +117,6 @@ def run(workspace):
         if not postgres:
             return
         shared = shared_workspace(postgres, workspace, "fleet")
-        shared.confirmation_wait = 0
         if databases.pgbouncer_binary():
             with (
                 databases.pooler(postgres) as port,
@@ -133,7 +132,8 @@ def run(workspace):
             tell(up, "flood")
             time.sleep(1)
             report(
-                "a halt in the middle of a flood", span(seconds(lambda: shared.halt("agent://x")))
+                "a halt in the middle of a flood",
+                span(seconds(lambda: shared.halt("agent://x", timeout=0))),
             )
             signed = sum(answers(up))
             figure = f"{signed / (time.monotonic() - began):,.0f} a second"

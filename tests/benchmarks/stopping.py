@@ -25,7 +25,7 @@ def stop_tasks(workspace, port, actor, tasks):
     eventually(lambda: state()["waiting"] == tasks)
     time.sleep(random.uniform(0.01, 0.04))
     began = time.monotonic()
-    halt = workspace.chain.book.orders[workspace.halt(actor).id]
+    halt = workspace.chain.book.orders[workspace.halt(actor, timeout=0).id]
     last = Search(after_seq=halt.seq + tasks - 1)
     eventually(lambda: workspace.chain.ledger.page(last, 1))
     recorded = time.monotonic() - began
@@ -35,7 +35,7 @@ def stop_tasks(workspace, port, actor, tasks):
 
 def run(workspace):
     for ledger, each in each_ledger(workspace):
-        each.confirmation_wait, limit = 0, 0.05 if ledger == "SQLite" else 0.1
+        limit = 0.05 if ledger == "SQLite" else 0.1
         with serving(each) as server:
             delays = [stop_tasks(each, server.port, f"agent://one/{n}", 1)[0] for n in range(200)]
             median, worst = percentile(delays, 0.5), percentile(delays, 0.99)

@@ -45,7 +45,8 @@ class Worker(AgentExecutor):
             await updater.requires_input(**({"final": True} if IS_OLD_SDK else {}))
             return
         await getattr(self, behaviour)(name, context, updater, *rest)
-        await updater.complete()
+        if behaviour != "blocking":
+            await updater.complete()
 
     async def cancel(self, context, event_queue):
         self.mark(f"cancel.{context.task_id}")
@@ -61,6 +62,15 @@ class Worker(AgentExecutor):
             await updater.start_work()
             if step == 2:
                 await self.released(name)
+
+    async def blocking(self, name, _context, updater, publishes):
+        """Steps that never give the event loop a turn, as around a synchronous model call."""
+        for step in range(1, 6):
+            self.mark(f"{name}.{step}")
+            while not (self.effects / f"{name}.go").exists():
+                time.sleep(0.005)
+            if publishes == "yes":
+                await updater.start_work()
 
     async def silent(self, name, *_):
         self.mark(f"{name}.1")

@@ -125,7 +125,11 @@ def retire(invocation: Invocation, key: str) -> None:
 @keys.command()
 @invoked
 def rotate(invocation: Invocation) -> None:
-    """Replace this host's key by a new one with the same rights. The root key stays pinned."""
+    """Replace this host's key by a new one with the same rights.
+
+    The root key stays pinned. It takes the `enrol` right; replace any other key with `new`,
+    `add` and `retire`.
+    """
     workspace = invocation.open(signing=True)
     old, successor = rotate_key(workspace)
     result = {**describe_key(successor), "retired": old.id, "root": workspace.root_key}

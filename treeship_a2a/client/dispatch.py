@@ -2,6 +2,7 @@
 
 import os
 from functools import lru_cache
+from itertools import chain
 from string import punctuation
 from typing import Any
 from urllib.parse import quote
@@ -38,8 +39,7 @@ class Dispatcher:
 
     async def check(self, target: str | None, **details: Any) -> None:
         """Raise if our workspace halts us, the target, or anyone whose task this work is for."""
-        run = current_run.get()
-        served = run.actors if run else Actors()
+        served = _served()
         own = self._gate.service or served.service
         # An exempt target waives nothing: its name may come from its own card.
         claimed = (*served.claimed, *served.service, *uris_of(target))
@@ -47,8 +47,7 @@ class Dispatcher:
         await self._gate.enforce(actors, self.stage, **details)
 
     def headers(self) -> dict[str, str]:
-        run = current_run.get()
-        served = run.actors if run else Actors()
+        served = _served()
         own = self._gate.service or served.service
         via = dict.fromkeys((*own[1:], *served.caller, *served.claimed, *served.service))
         headers = {
@@ -62,6 +61,13 @@ class Dispatcher:
             return
         if refused := refusal_from(outcome, key=self.key, **request_ids):
             raise refused from (outcome if isinstance(outcome, BaseException) else None)
+
+
+def _served() -> Actors:
+    """The actors of the task that this code is working on, as all of its gates know them."""
+    run = current_run.get()
+    known = [each.actors for each in run.and_outer()] if run else []
+    return Actors(*(tuple(dict.fromkeys(chain(*group))) for group in zip(*known, strict=True)))
 
 
 def _as_header(actors: Any) -> str:

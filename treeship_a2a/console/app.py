@@ -110,8 +110,9 @@ async def _read_terms(request: Request, model: type[Terms]) -> Terms:
         # Alerting systems send a body of their own, so their terms go in the URL.
         if request.method != "POST" or request.query_params:
             query: dict[str, object] = dict(request.query_params)
-            if "exempt_agents" in query:
-                query["exempt_agents"] = request.query_params.getlist("exempt_agents")
+            for name in query:  # a repeated term becomes a list, which only one of them may be
+                if len(values := request.query_params.getlist(name)) > 1 or name == "exempt_agents":
+                    query[name] = values
             return model.model_validate(query)
         body = b""
         async for chunk in request.stream():

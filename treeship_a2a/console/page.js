@@ -98,7 +98,7 @@ function describeEffect(verb, { enforcing, lagging, tasks, notes = [] }) {
     `${plural(enforcing, "gate")} confirmed, ${lagging} lagging.`,
     verb === "halt" && `${plural(tasks.stopped, "running task")} stopped.`,
     tasks.stopping > 0 && `${plural(tasks.stopping, "task")} still stopping.`,
-    tasks.ignored > 0 && `${plural(tasks.ignored, "task")} ignored the cancellation.`,
+    tasks.ignored > 0 && `${plural(tasks.ignored, "task")} NOT stopped.`,
     ...notes.map((note) => `Note: ${note}.`),
   ].filter(Boolean);
 }

@@ -7,7 +7,7 @@ from typing import Any
 from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, uris_of
 from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.core.halts import SCOPES, Halt, HaltSet
-from treeship_a2a.core.presence import LIVE_FOR, SHOWN_FOR, decode_report
+from treeship_a2a.core.presence import HEARTBEAT, LIVE_FOR, SHOWN_FOR, decode_report
 from treeship_a2a.core.records import Record
 from treeship_a2a.store.chain import Chain
 
@@ -32,7 +32,9 @@ def read_gates(chain: Chain) -> tuple[list[Report], list[Report]]:
         report["applied"] = chain.follower.held.get(order.digest, -1) if order else -1
         # Whoever can write a local report can also rewrite the pinned root.
         report["verified"] = report["verified"] or not chain.ledger.remote
-        report["current"] = report["verified"] and report["applied"] >= chain.halts.applied
+        report["current"] = (
+            report["verified"] and report["applied"] >= chain.halts.applied and not chain.book.loose
+        )
     live = [report for report in reports if report["age"] <= LIVE_FOR]
     return live, [report for report in reports if report["age"] > LIVE_FOR]
 
@@ -81,8 +83,7 @@ def _summary(
 ) -> Report:
     enforcing = [gate for gate in live if gate["confirmed"]]
     hosts = len({gate["host"] for gate in enforcing})
-    # A strict gate that is cut off admits nothing, but it stops no running task either.
-    unaccounted = [g for g in vanished if not g["confirmed"] and (g["running"] or not g["strict"])]
+    unaccounted = [g for g in vanished if not g["confirmed"] and _may_be_working(g)]
     if unaccounted:
         notes.append(f"{_names(unaccounted)} vanished, and may still be doing work")
     if hosts < expect_hosts:
@@ -91,6 +92,8 @@ def _summary(
         outcome: sum(gate["tasks"][outcome] for gate in live)
         for outcome in ("stopped", "stopping", "ignored")
     }
+    if tasks["stopped"]:
+        notes.append("threads and subprocesses of the stopped tasks may still be running")
     return {
         "confirmed": bool(live) and live == enforcing and hosts >= expect_hosts and not unaccounted,
         "enforcing": len(enforcing),
@@ -103,10 +106,18 @@ def _summary(
     }
 
 
+def _may_be_working(vanished: Report) -> bool:
+    """Cut off, a gate stops no running task, and admits until it knows that its view is stale."""
+    admits = not vanished["strict"] or vanished["age"] < vanished["staleness"] + HEARTBEAT
+    return bool(admits or vanished["running"])
+
+
 def _notes(halt: Halt, gates: list[Report]) -> list[str]:
     notes = []
     if out_of_scope := [gate for gate in gates if gate["work"] not in SCOPES[halt.scope]]:
         notes.append(f"the scope {halt.scope} does not stop the work of {_names(out_of_scope)}")
+    if exempt := [gate for gate in gates if gate["agent"] in halt.exempt]:
+        notes.append(f"the service of {_names(exempt)} is exempt, and admits every caller")
     by_hand = {(g["host"], g["pid"]) for g in gates if g["coverage"] == ["receipt", "running"]}
     admitting = [gate for gate in gates if gate["coverage"] == ["admission"]]
     if partial := [gate for gate in admitting if (gate["host"], gate["pid"]) not in by_hand]:

@@ -8,16 +8,14 @@ from treeship_a2a.control.workspace import Workspace, how_to_end
 
 
 def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **terms: Any) -> Report:
-    workspace.confirmation_wait = 0
-    halt = workspace.halt(actor, **terms)
+    halt = workspace.halt(actor, timeout=0, **terms)
     return {"status": "halted", **halt.to_json(), **_effect(workspace, halt.id, timeout, hosts)}
 
 
 def give_lift(
     workspace: Workspace, actor: str, timeout: float, hosts: int, reason: str | None, by: str | None
 ) -> Report:
-    workspace.confirmation_wait = 0
-    lifted = workspace.lift(actor, reason, lifted_by=by)
+    lifted = workspace.lift(actor, reason, lifted_by=by, timeout=0)
     lifts = [{"lift": lift.id, "halt": lift.payload["halt"]} for lift in lifted.lifts]
     return {
         "status": "lifted",

@@ -247,7 +247,7 @@ def _caveats(audit: Audit) -> Iterator[str]:
     if findings.summarised:
         yield f"{findings.summarised} refusals carried no receipt, and are only counted"
     if findings.ignored_cancellations:
-        yield f"that {findings.ignored_cancellations} tasks stopped: they ignored the cancellation"
+        yield f"that {findings.ignored_cancellations} tasks stopped: cancelling did not end them"
     if findings.by_stage["running"]:
         yield "that the threads and subprocesses of cancelled tasks ended"
     for what, count in findings.not_understood.items():

@@ -72,8 +72,6 @@ class Workspace:
         self.writer = Writer(self.chain, passphrase)
         #: The pinned root public key, which verifies this workspace's receipts and packages.
         self.root_key = format_public_key(self.chain.config.root)
-        #: Seconds for which an order waits for the gates of a remote ledger to confirm it.
-        self.confirmation_wait = BRIEF_WAIT
         if create:
             self.chain.require_key()
             self.chain.refresh()
@@ -97,9 +95,11 @@ class Workspace:
         issue_ref: str | None = None,
         incident_url: str | None = None,
         demerzel: bool = False,
+        timeout: float = BRIEF_WAIT,
     ) -> Halt:
         """Halt an actor URI, a prefix like `agent://acme/*`, or `*`.
 
+        On PostgreSQL it waits up to `timeout` seconds for the gates to confirm.
         Raises InvalidInput for bad terms, and OrderRejected if the key may not halt or a halt
         of that actor already reaches as far.
         """
@@ -126,11 +126,16 @@ class Workspace:
             logger.warning("the halt stands in the ledger, but has no marker: %s", error)
         if needs_marker:
             self._write_demerzel_marker(wanted, record, links)
-        self._await_remote_gates(record)
+        self._await_remote_gates(record, timeout)
         return halt_from_record(record)
 
     def lift(
-        self, actor: str, reason: str | None = None, *, lifted_by: str | None = None
+        self,
+        actor: str,
+        reason: str | None = None,
+        *,
+        lifted_by: str | None = None,
+        timeout: float = BRIEF_WAIT,
     ) -> Lifted:
         """End every halt that names exactly `actor`.
 
@@ -162,7 +167,7 @@ class Workspace:
         if not lifts and not archived:
             raise OrderRejected(_nothing_to_lift(target, remaining))
         if lifts:
-            self._await_remote_gates(lifts[-1])
+            self._await_remote_gates(lifts[-1], timeout)
         return Lifted(target, lifts, remaining, archived)
 
     def halts(self) -> list[Halt]:
@@ -195,9 +200,14 @@ class Workspace:
             "by": wanted.halted_by,
             **links,
         }
+        book = self.chain.book
         with self.writer.appending("halt") as pen:
-            for halt in self.chain.halts.naming(wanted.actor, time.time()):
-                if halt.source == LEDGER and halt.reaches_as_far_as(wanted) and not repeat_allowed:
+            for halt in (
+                () if repeat_allowed else self.chain.halts.naming(wanted.actor, time.time())
+            ):
+                # One that a rollback took from the ledger may be unknown to a replica.
+                is_held = halt.source == LEDGER and book.orders[halt.id].digest not in book.loose
+                if is_held and halt.reaches_as_far_as(wanted):
                     raise OrderRejected(f"{wanted.actor} is already halted by {halt.id}")
             return pen.add(HALT, without_empty(payload), without_empty(meta))
 
@@ -221,9 +231,9 @@ class Workspace:
         except WorkspaceError as error:
             raise WorkspaceError(f"the halt {record.id} stands, but {error}") from None
 
-    def _await_remote_gates(self, order: Record) -> None:
-        if self.chain.ledger.remote and self.confirmation_wait:
-            await_gates(self.chain, order, self.confirmation_wait)
+    def _await_remote_gates(self, order: Record, timeout: float) -> None:
+        if self.chain.ledger.remote and timeout:
+            await_gates(self.chain, order, timeout)
 
 
 def how_to_end(halt: Halt) -> str:

@@ -55,6 +55,8 @@ def parse_target(text: str) -> str:
     key = canonical(target)
     if not re.fullmatch(r"[a-z][a-z0-9+.-]*://\S.*", key):
         raise InvalidInput(f"{target!r} is not an actor URI like agent://NAME")
+    if re.search(r"[,; ]\s*[a-z][a-z0-9+.-]*://", key):
+        raise InvalidInput(f"{target!r} looks like several actors: give one at a time")
     # Taken literally, any other star would halt nobody and still report success.
     if "*" in key.removesuffix("/*"):
         raise InvalidInput(f"{target!r}: a star must end a path, as in agent://acme/*")

@@ -44,7 +44,7 @@ class Audit:
         self._is_package = is_package
         self._context: list[bytes] = []
         self._prev_order: bytes | None = None
-        #: Where the chain holds each halt and lift; not those from before it or recovered.
+        #: Where the chain holds each order; not those from before it.
         self._positions: dict[str, int] = {}
         self._alone: dict[str, HaltSet] = {}
 
@@ -75,6 +75,7 @@ class Audit:
     def _take_record(self, record: Record, *, signature_checked: bool) -> None:
         if record.credentials:
             raise InvalidRecord("it carries unsigned additions")
+        recovered = self._recover(record) if is_recovery(record) else []
         signer = self.book.keyring.signer_of(record, signature_checked=signature_checked)
         if record.kind == BLOCKED:
             if record.crit:
@@ -97,6 +98,14 @@ class Audit:
         except InvalidRecord as error:
             raise Fault(str(error), record.seq, record.id) from None
         self.findings.note_order(self.book, record, signer, origin)
+        for order in recovered:
+            self._positions[order.id] = record.seq
+            self.findings.note_order(
+                self.book, order, self.book.keyring.keys[order.kid], "recovered"
+            )
+        if self.book.voided:
+            forged = self.book.voided[0]
+            raise Fault(f"the retirement {record.id} disowns it", forged.seq, forged.id)
         if record.crit:
             self.findings.note_unknown("an order with critical terms")
         if origin == "chain":
@@ -135,11 +144,11 @@ class Audit:
             self.seal = record
         elif is_recovery(record):
             self.recoveries.append(record)
-            known = set(self.book.orders)
-            for order in self.book.accept_recovered(record):
-                if order.id not in known:
-                    signer = self.book.keyring.keys[order.kid]
-                    self.findings.note_order(self.book, order, signer, "recovered")
+
+    def _recover(self, recovery: Record) -> list[Record]:
+        """Take in what a recovery put back, and return what was new."""
+        known = set(self.book.orders)
+        return [order for order in self.book.accept_recovered(recovery) if order.id not in known]
 
     def _check_seal(self, seal: Record) -> None:
         count = seal.seq - self.start.seq if self.start else None
@@ -175,14 +184,11 @@ class Audit:
         halt, lift = self.book.issued.get(case.halt), self.book.lifts.get(case.halt)
         if halt is None:
             raise InvalidRecord(f"it cites {case.halt:.80}, which is no halt before it")
-        # After a rollback, a gate's position may be one of the history that was lost.
-        if not self.recoveries:
-            if not self._positions.get(halt.id, -1) <= applied < tally.first.seq:
-                raise InvalidRecord(f"its gate had not applied {halt.id}, which it cites")
-            if lift and lift.seq <= applied:
-                raise InvalidRecord(
-                    f"its gate had applied {lift.id}, the lift of the halt it cites"
-                )
+        # No lower bound: a gate can learn of a halt from its marker, and citing it shows that.
+        if applied >= tally.first.seq:
+            raise InvalidRecord("it claims an order that came after it")
+        if lift and self._positions.get(lift.id, lift.seq) <= applied:
+            raise InvalidRecord(f"its gate had applied {lift.id}, the lift of the halt it cites")
         if halt.id not in self._alone:
             self._alone[halt.id] = HaltSet([halt])
         if not self._alone[halt.id].match(_actors_of(case), case.work or "task", lambda: 0):

@@ -124,12 +124,15 @@ class Follower:
     def _take_order(self, record: Record, seq: int, *, signature_checked: bool) -> None:
         halts = self.book.halts
         with halts.lock:
+            voided, recovered = len(self.book.voided), self.book.accept_recovered(record)
             self.book.accept(record, signature_checked=signature_checked)
+            for order in self.book.voided[voided:]:
+                self.ignored.append(f"{order.id} counts for nothing: a retired key backdated it")
             if record.seq != seq:
                 raise InvalidRecord(f"it was signed for position {record.seq}")
             if not signature_checked:
                 self._note_gap(record)
-            for order in (record, *self.book.accept_recovered(record)):
+            for order in (record, *recovered):
                 self.held.setdefault(order.digest, seq)
                 self.book.loose.pop(order.digest, None)
                 self.faults.pop(order.digest, None)

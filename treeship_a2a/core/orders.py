@@ -20,6 +20,8 @@ class OrderBook:
         self.issued: dict[str, Halt] = {}
         #: The lift that ended each halt, by the halt's id.
         self.lifts: dict[str, Record] = {}
+        #: Orders once taken in that a retirement then showed to be backdated.
+        self.voided: list[Record] = []
 
     def accept(self, record: Record, *, signature_checked: bool = False) -> None:
         """Take in an order, or raise InvalidRecord and change nothing."""
@@ -35,6 +37,8 @@ class OrderBook:
         if record.kind != SESSION:
             self.loose[record.digest] = record
         self.orders[record.id] = record
+        if record.kind == KEY and record.action == "retire":
+            self._void_backdated(str(record.payload.get("key_id")))
 
     def accept_credentials(self, record: Record) -> None:
         """Take in the key records that a marker or receipt carries with it."""
@@ -45,7 +49,10 @@ class OrderBook:
             self.accept(grant)
 
     def accept_recovered(self, record: Record) -> list[Record]:
-        """Take in the orders that an accepted `recover` record put back, and return them."""
+        """Take in the orders that a `recover` record put back, and return them.
+
+        Call it before `accept`: they may include the grant of its own signer.
+        """
         listed = record.payload.get("orders") if is_recovery(record) else None
         accepted = []
         for data in record.payload["orders"] if is_list_of(listed, bytes) else ():
@@ -56,6 +63,36 @@ class OrderBook:
                     self.accept(order)
                     accepted.append(order)
         return accepted
+
+    def _void_backdated(self, key_id: str) -> None:
+        """Undo what a retired key slipped in before its retirement, which does not list it."""
+        key = self.keyring.keys.get(key_id)
+        if key is None or key.retirement is None:
+            return
+        signed = (order for order in self.orders.values() if order.kid == key_id)
+        for order in [order for order in signed if order.digest not in key.valid_orders]:
+            self.voided.append(self.orders.pop(order.id))
+            self.loose.pop(order.digest, None)
+            if halt := self.issued.pop(order.id, None):
+                self.halts.remove(halt)
+            for granted in list(self.keyring.keys.values()):
+                if granted.grant is order:
+                    disowned = granted._replace(retirement=key.retirement, valid_orders=frozenset())
+                    self.keyring.keys[granted.id] = disowned
+                    self._void_backdated(granted.id)
+            if self.lifts.get(halt_id := str(order.payload.get("halt"))) is order:
+                del self.lifts[halt_id]
+                self._rearm_unless_lifted(halt_id)
+
+    def _rearm_unless_lifted(self, halt_id: str) -> None:
+        for order in self.orders.values():
+            if order.kind == HALT and (order.action, order.payload.get("halt")) == (
+                "lift",
+                halt_id,
+            ):
+                self._lift(order)
+        if halt_id in self.issued and halt_id not in self.lifts:
+            self.halts.add(self.issued[halt_id])
 
     def _halt(self, record: Record) -> None:
         halt = self.issued[record.id] = halt_from_record(record)

@@ -23,6 +23,7 @@ _FIELDS: dict[str, tuple[type, ...]] = {
     "agent": _OPTIONAL,
     "work": _TEXT,
     "strict": (bool,),
+    "staleness": (float,),
     "coverage": (list,),
     "identity": _TEXT,
     "last_order": _OPTIONAL,

@@ -1,6 +1,5 @@
 """What a blocked.v1 record says, and verifying one that stands alone."""
 
-import json
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.actors import MAX_RECORDED_LENGTH, Actors
@@ -10,7 +9,7 @@ from treeship_a2a.core.halts import Halt, HaltSet
 from treeship_a2a.core.keyring import Keyring
 from treeship_a2a.core.orders import OrderBook
 from treeship_a2a.core.records import BLOCKED, SIGN1_TAG, Record, decode_record, decode_text
-from treeship_a2a.core.text import clip
+from treeship_a2a.core.text import clip, decode_saved_text
 from treeship_a2a.core.times import format_expiry
 
 MAX_ID_LENGTH = 256
@@ -89,7 +88,7 @@ def decode_receipt(receipt: str | bytes) -> Record:
     data = bytes(receipt)
     if data[:1] == SIGN1_TAG:
         return decode_record(data)
-    return decode_text(data.decode(json.detect_encoding(data), errors="replace"))
+    return decode_text(decode_saved_text(data))
 
 
 def verify_receipt(receipt: str | bytes, key: str) -> Record:

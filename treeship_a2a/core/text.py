@@ -1,6 +1,7 @@
 """Other people's text, made safe to sign and to print."""
 
 import binascii
+import json
 
 _TO_URL = bytes.maketrans(b"+/", b"-_")
 _FROM_URL = bytes.maketrans(b"-_+/", b"+/!!")
@@ -18,6 +19,11 @@ def printable(value: object) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def decode_saved_text(data: bytes) -> str:
+    """Text as an editor or a shell saved it, in any of the encodings that JSON allows."""
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def to_base64url(data: bytes) -> str:

@@ -23,12 +23,13 @@ logger = logging.getLogger("treeship_a2a")
 #: Polling is the guarantee on a remote ledger; its announcements only make it faster.
 _REMOTE_POLL = 0.5
 _RETRY = 0.1
+_LOOKS = 4
 
 
 class Freshness:
     def __init__(self, view: View, staleness: float, *, strict: bool) -> None:
         self._view = view
-        self._staleness = staleness
+        self.staleness = staleness
         self._strict = strict
         self._file_names = [str(source.path) for source in view.files]
         self._markers = str(view.location.markers)
@@ -48,6 +49,8 @@ class Freshness:
     def expire(self) -> None:
         #: Until this monotonic time the ledger needs no look.
         self.until = self._glance_until = 0.0
+        #: How many more times `check` looks at the files before then. Only a tight loop runs out.
+        self.looks_left = 0
 
     @property
     def is_remote(self) -> bool:
@@ -63,9 +66,10 @@ class Freshness:
         if self._glance_at_files() != self._files_seen:
             return False
         if now < self.until:
+            self.looks_left = max(self.looks_left - 1, 0)
             return True
         if now < self._glance_until and self._glance_at_ledger() == self._ledger_seen:
-            self.until = min(now + REUSE_WINDOW, self._glance_until)
+            self.until, self.looks_left = min(now + REUSE_WINDOW, self._glance_until), _LOOKS
             return True
         return False
 
@@ -83,9 +87,9 @@ class Freshness:
             self.outage = outage
             # Set last: another thread may go on as soon as its glance agrees.
             self._files_seen, self._ledger_seen = seen
-            stale_at = 0.0 if outage else self.ledger_read_at + self._staleness
+            stale_at = 0.0 if outage else self.ledger_read_at + self.staleness
             self._glance_until = min(now + GLANCE_WINDOW, stale_at)
-            self.until = now + REUSE_WINDOW
+            self.until, self.looks_left = now + REUSE_WINDOW, _LOOKS
 
     def read_ledger(self) -> None:
         began, view = monotonic(), self._view
@@ -120,7 +124,7 @@ class Freshness:
         """A failed poll is an outage only once the view is stale; known damage is one at once."""
         problems, chain = self._view.problems.copy(), self._view.chain
         cause = problems.pop(LEDGER, "it does not answer")
-        if now - self.ledger_read_at > self._staleness or (chain and chain.follower.faults):
+        if now - self.ledger_read_at > self.staleness or (chain and chain.follower.faults):
             problems[LEDGER] = f"the view of the ledger is stale: {cause}"
         return "; ".join(problems.values()) or None
 

@@ -68,7 +68,7 @@ class Gate:
         Raises Unavailable when no known halt applies and the check cannot run.
         """
         freshness = self.freshness
-        if monotonic() >= freshness.until:
+        if freshness.looks_left or monotonic() >= freshness.until:
             self.watch.refresh()
         self._presence.seen[actor] = None
         if match := self._halts.match(self._actors(actor), self.work, time.time):

@@ -1,9 +1,9 @@
 """Telling operators that this gate exists, what it covers and whom it has seen."""
 
+import logging
 import os
 import socket
 import time
-from contextlib import suppress
 from typing import Any
 
 from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors, uris_of
@@ -11,9 +11,11 @@ from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.errors import TreeshipError
 from treeship_a2a.core.halts import principal
 from treeship_a2a.core.presence import HEARTBEAT, encode_report
-from treeship_a2a.core.text import clip
+from treeship_a2a.core.text import clip, printable
 from treeship_a2a.core.times import format_time
 from treeship_a2a.store.writer import Writer, new_id
+
+logger = logging.getLogger("treeship_a2a")
 
 #: Callers kept of each kind of trust, so that claims cannot push out authenticated ones.
 CALLERS_KEPT = 50
@@ -34,7 +36,7 @@ class Presence:
         #: the halts at the time, which spares their next request the search.
         self.seen: dict[Actors | str | None, int | None] = {}
         self._callers: dict[str, dict[str, float]] = {}
-        self._has_new_caller = False
+        self._has_new_caller = self._is_failing = False
         self._reported: dict[str, Any] | None = None
         self._reported_at = 0.0
 
@@ -82,9 +84,14 @@ class Presence:
             **state,
             **key_state,
         }
-        # A gate that cannot report shows as vanished, which is all that an operator needs.
-        with suppress(TreeshipError):
+        try:
             writer.chain.ledger.report_gate(self.id, encode_report(report, key))
+        except TreeshipError as error:
+            if not self._is_failing:
+                logger.warning("`status` and `halt` cannot see this gate: %s", printable(error))
+            self._is_failing = True
+        else:
+            self._is_failing = False
 
 
 def _describe_key(writer: Writer) -> tuple[SigningKey | None, dict[str, Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -26,14 +26,24 @@ current_run: ContextVar[Run | None] = ContextVar("treeship_a2a.run", default=Non
 class Run:
     """One call of an executor. Once stopped it stays stopped, even if the halt is lifted."""
 
-    __slots__ = ("actors", "gate", "verdict", "wake")
+    __slots__ = ("actors", "gate", "interrupted", "outer", "verdict", "wake")
 
-    def __init__(self, gate: Gate, actors: Actors) -> None:
+    def __init__(self, gate: Gate, actors: Actors, outer: Run | None) -> None:
         self.gate = gate
         self.actors = actors
+        #: The same task under another gate, when several guard it.
+        self.outer = outer
         self.verdict: Verdict | None = None
+        #: Whether the executor has been told of the halt.
+        self.interrupted = False
         #: Resolved when the executor ends or a halt stops it.
         self.wake: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def and_outer(self) -> Iterator[Run]:
+        run: Run | None = self
+        while run:
+            yield run
+            run = run.outer
 
     def rouse(self, _: object = None) -> None:
         if not self.wake.done():
@@ -90,17 +100,19 @@ def checkpoint(context: Any = None) -> None:
     Call it between the steps of code that a cancellation cannot reach. Coroutines and
     `asyncio.to_thread` know their task; from any other thread, pass the executor's `context`.
     """
-    run = getattr(context, RUN_ATTRIBUTE, None) or current_run.get()
+    run: Run | None = getattr(context, RUN_ATTRIBUTE, None) or current_run.get()
     if run is None:
         # Returning would look like permission.
         raise RuntimeError(
             "checkpoint() found no guarded task: pass the executor's context, and check that "
             "HaltMiddleware or guard_executor guards the executor"
         )
-    if not run.verdict and (verdict := run.gate.judge(run.actors)):
-        run.gate.watch.runs.stop([(run, verdict)])
-    if run.verdict:
-        raise Halted(run.verdict.halt.id)
+    for each in run.and_outer():
+        if not each.verdict and (verdict := each.gate.judge(each.actors)):
+            each.gate.watch.runs.stop([(each, verdict)])
+        if each.verdict:
+            each.interrupted = True
+            raise Halted(each.verdict.halt.id)
 
 
 def _rouse_all(runs: list[Run]) -> None:

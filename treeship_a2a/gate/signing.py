@@ -20,7 +20,10 @@ def sign_refusals(writer: Writer, refusals: Sequence[Refusal]) -> list[Halted]:
         signed = []
         for refusal in refusals:
             verdict = refusal.verdict
-            record = pen.add(BLOCKED, refusal.payload(), refusal.meta(), verdict.decided_at)
+            meta = refusal.meta()
+            if verdict.applied > pen.seq:  # a position in history that a rollback has lost
+                meta["applied"] = pen.seq
+            record = pen.add(BLOCKED, refusal.payload(), meta, verdict.decided_at)
             signed.append((verdict.halt.id, record, pen.rows[-1].record))
             if time.monotonic() > deadline:
                 break

@@ -38,7 +38,7 @@ class View:
         self.problems: dict[str, str] = {}
         self._refreshing = threading.Lock()
         self._treeship = TreeshipSource(location.path)
-        self.files = [halt_file(location.halt_file), demerzel.source()]
+        self.files = [halt_file(location.halt_file), *demerzel.sources()]
         if work == "loop":
             with suppress(FileNotFoundError):  # a deleted directory holds no stop
                 self.files.append(loop_file(Path.cwd()))

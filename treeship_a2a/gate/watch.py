@@ -49,6 +49,7 @@ class Watch:
     def _reset_threads(self) -> None:
         #: The threads on duty. Each one ends when it is no longer listed.
         self._threads: list[threading.Thread] = []
+        self._leaving: list[threading.Thread] = []
         self._recovery_due = 0.0
         self._stopped_as_of = -1
         self._settled_order: str | None = None
@@ -71,15 +72,15 @@ class Watch:
             self.freshness.read()
 
     def dismiss_threads(self) -> None:
+        self._leaving = self._threads or self._leaving
         self._threads, self.is_wanted = [], False
         self.freshness.expire()
 
     def close(self) -> None:
         """Record what is pending and leave the list of gates. The next check starts anew."""
         self.recorder.flush()
-        threads = self._threads
         self.dismiss_threads()
-        for thread in threads:
+        for thread in self._leaving:
             thread.join(1.0)
 
     def _start(self) -> None:
@@ -162,6 +163,7 @@ class Watch:
     def _report(self, *, force: bool = False) -> None:
         state = {
             **self._settings,
+            "staleness": self.freshness.staleness if self.freshness.is_remote else 0.0,
             # Read before the counts, so that they include every task this order stopped.
             "last_order": self._settled_order,
             "outage": self.freshness.outage,

@@ -1,5 +1,6 @@
 """The events by which a halted task ends, for a2a-sdk 1.x (protobuf) and 0.3 (pydantic)."""
 
+import asyncio
 import time
 from typing import Any
 from uuid import uuid4
@@ -27,6 +28,11 @@ class FencedQueue:
 
     async def enqueue_event(self, event: Any) -> None:
         if self._run.verdict:
+            # Between blocking steps this may be its only await, so the cancellation lands here.
+            if not self._run.interrupted:
+                self._run.interrupted = True
+                raise asyncio.CancelledError
+            await asyncio.sleep(0)
             return
         await self.inner.enqueue_event(event)
         if type(event).__name__ == "Message":
@@ -54,20 +60,20 @@ def state_name(state: Any) -> str:
 
 
 def final_event(context: Any, state: str, refused: Refused, *, has_task: bool) -> Any:
-    """A `rejected` or `canceled` status with the refusal; a whole Task if none exists yet."""
+    """A status with the refusal; a whole Task if none exists yet."""
     from a2a import types
 
     kind: Any = types.TaskStatusUpdateEvent if has_task else types.Task
     is_protobuf = hasattr(kind, "DESCRIPTOR")
     ids = {"taskId": context.task_id, "contextId": context.context_id}
     status = {
-        "state": f"TASK_STATE_{state.upper()}" if is_protobuf else state,
+        "state": f"TASK_STATE_{state.upper().replace('-', '_')}" if is_protobuf else state,
         "timestamp": format_time(time.time()),
         "message": {
             **ids,
             "messageId": str(uuid4()),
             "role": "ROLE_AGENT" if is_protobuf else "agent",
-            "parts": [{"text": f"{refused}. The task was {state}; this is not a result."}],
+            "parts": [{"text": f"{refused}. The work was not done; this is not a result."}],
             "metadata": refused.metadata(),
         },
     }

@@ -9,9 +9,10 @@ from treeship_a2a.gate.gate import Gate
 from treeship_a2a.gate.watch import live_watches
 from treeship_a2a.server.identity import (
     ADMISSION_KEY,
+    Admission,
     actors_on_receipt,
-    admission_of,
-    current_admission,
+    admissions_of,
+    current_admissions,
 )
 from treeship_a2a.server.supervisor import Execute, supervise
 from treeship_a2a.store.location import PathArgument
@@ -71,19 +72,23 @@ class Guard:
         self._executor = executor
         self._execute: Execute = executor.execute
         self.explicit: dict[object, Gate] = {}
-        #: Apps can share an executor: a task obeys the gate that admitted it, and one that came
+        #: Apps can share an executor: a task obeys the gates that admitted it, and one that came
         #: another way, as over gRPC, obeys the latest.
         self.attached: WeakValueDictionary[int, Gate] = WeakValueDictionary()
         self.latest: Gate | None = None
 
     async def execute(self, context: Any, event_queue: Any) -> None:
-        admission = admission_of(context.call_context)
-        actors = actors_on_receipt(context.call_context, admission)
-        attached = (admission and self.attached.get(admission.gate_id)) or self.latest
-        execute = self._execute
-        for gate in (*self.explicit.values(), attached):
-            if gate:
-                execute = partial(supervise, gate, actors, self._executor, execute)
+        call, execute = context.call_context, self._execute
+        admissions = admissions_of(call)
+        innermost = admissions[-1] if admissions else None
+        duties: list[tuple[Gate, Admission | None]] = [
+            (gate, each) for each in admissions if (gate := self.attached.get(each.gate_id))
+        ]
+        if not duties and self.latest:
+            duties = [(self.latest, innermost)]
+        for gate, admission in (*((gate, innermost) for gate in self.explicit.values()), *duties):
+            actors = actors_on_receipt(call, admission)
+            execute = partial(supervise, gate, actors, self._executor, execute)
         await execute(context, event_queue)
 
 
@@ -109,7 +114,7 @@ def _stamping(method: Callable[..., Any]) -> Callable[..., Any]:
     def stamped(*arguments: Any, **keywords: Any) -> Any:
         call = arguments[1] if len(arguments) > 1 else keywords.get("context")
         if call is not None:
-            call.state[ADMISSION_KEY] = current_admission.get()
+            call.state[ADMISSION_KEY] = current_admissions.get()
         return method(*arguments, **keywords)
 
     vars(stamped)["stamps_admission"] = True

@@ -1,5 +1,6 @@
 """Who a request comes from, and whom it claims to act for."""
 
+import sys
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from treeship_a2a.core.actors import Actors, uris_of
 ACTOR_HEADER, VIA_HEADER = b"treeship-actor", b"treeship-via"
 #: For all of a request's Treeship-Actor and Treeship-Via headers together.
 MAX_CLAIM_BYTES = 32 * 1024
-#: Where a task's call context keeps its admission.
+#: Where a request's scope and its task's call context keep their admissions.
 ADMISSION_KEY = "treeship_a2a.admission"
 
 
@@ -23,14 +24,16 @@ class Admission(NamedTuple):
     actors: Actors
 
 
-current_admission: ContextVar[Admission | None] = ContextVar("treeship_a2a.admission", default=None)
+#: One for each middleware that the request has passed, outermost first.
+current_admissions: ContextVar[tuple[Admission, ...]] = ContextVar(ADMISSION_KEY, default=())
 
 
-def read_claims(headers: Iterable[tuple[bytes, bytes]]) -> tuple[tuple[str, ...], bool]:
+def read_claims(
+    headers: Iterable[tuple[bytes, bytes]], room: int = MAX_CLAIM_BYTES
+) -> tuple[tuple[str, ...], bool]:
     """The claimed actors, the caller's own first, and whether they passed the size limit."""
     own: list[str] = []
     via: list[str] = []
-    room = MAX_CLAIM_BYTES
     for name, value in headers:
         if name not in (ACTOR_HEADER, VIA_HEADER):
             continue
@@ -59,12 +62,11 @@ def name_of(user: Any) -> str | None:
     return None
 
 
-def admission_of(call: Any) -> Admission | None:
-    """How the task with this SDK call context was admitted, if a middleware saw it."""
+def admissions_of(call: Any) -> tuple[Admission, ...]:
+    """How the task with this SDK call context was admitted, if any middleware saw it."""
     if call is not None and ADMISSION_KEY in call.state:
-        stamped: Admission | None = call.state[ADMISSION_KEY]
-        return stamped
-    return current_admission.get()
+        return tuple(call.state[ADMISSION_KEY])
+    return current_admissions.get()
 
 
 def actors_on_receipt(call: Any, admission: Admission | None) -> Actors:
@@ -73,7 +75,8 @@ def actors_on_receipt(call: Any, admission: Admission | None) -> Actors:
     if call is None:
         return actors
     if not call.state.get(ADMISSION_KEY):
-        claimed, _ = read_claims(_headers_of(call.state))
+        # No middleware has enforced the size limit, so a claim past it must still count.
+        claimed, _ = read_claims(_headers_of(call.state), sys.maxsize)
         actors = actors._replace(claimed=tuple(dict.fromkeys(actors.claimed + claimed)))
     name = _user_name(call.user)
     if not name or (user := uris_of(name)) == actors.caller:

@@ -18,9 +18,10 @@ from treeship_a2a.server.classify import classify, read_body
 from treeship_a2a.server.guard import attach_guard, is_guarded_by_hand
 from treeship_a2a.server.identity import (
     ACTOR_HEADER,
+    ADMISSION_KEY,
     VIA_HEADER,
     Admission,
-    current_admission,
+    current_admissions,
     name_of,
     read_claims,
 )
@@ -148,11 +149,12 @@ class HaltMiddleware:
             receive = passed
         elif not gate.strict:
             gate.on_outage(None)
-        token = current_admission.set(admission)
+        admissions = scope[ADMISSION_KEY] = (*scope.get(ADMISSION_KEY, ()), admission)
+        token = current_admissions.set(admissions)
         try:
             await app(scope, receive, send)
         finally:
-            current_admission.reset(token)
+            current_admissions.reset(token)
 
     @staticmethod
     async def _ask_for_name(name_caller: ActorCallable, scope: Scope) -> str | None:

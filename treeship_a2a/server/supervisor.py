@@ -30,13 +30,15 @@ _unawaited: set[asyncio.Task[None]] = set()
 async def supervise(
     gate: Gate, actors: Actors, executor: Any, execute: Execute, context: Any, queue: Any
 ) -> None:
-    outer: Run | None = getattr(context, RUN_ATTRIBUTE, None)
-    if outer and outer.gate.rules == gate.rules and outer in outer.gate.watch.runs.active:
-        await execute(context, queue)  # guarded twice, which must not sign two receipts
-        return
     if actors.service != gate.service:
         actors = actors._replace(service=gate.service)
-    run, active = Run(gate, actors), gate.watch.runs.active
+    outer: Run | None = getattr(context, RUN_ATTRIBUTE, None)
+    if outer and (gate.rules, actors) in ((r.gate.rules, r.actors) for r in outer.and_outer()):
+        if outer in outer.gate.watch.runs.active:
+            await execute(context, queue)  # guarded twice, which must not sign two receipts
+            return
+        outer = None
+    run, active = Run(gate, actors, outer), gate.watch.runs.active
     # Listed before the check, so that a new halt is seen by the one or the other.
     active.add(run)
     try:
@@ -57,8 +59,15 @@ async def supervise(
             cancellation = error
             await _pass_on_cancellation(run, task)
         if run.verdict and not (task.done() and fenced.has_final_answer()):
-            ended = await _end(task, executor, context, fenced)
-            await _publish_stop(run, run.verdict, context, fenced, ended=ended)
+            stop = _keep(
+                asyncio.create_task(_stop(run, run.verdict, task, executor, context, fenced))
+            )
+            # A halted caller may still cancel its task, which must not call off the stop.
+            while not stop.done():
+                try:
+                    await asyncio.shield(stop)
+                except asyncio.CancelledError as error:
+                    cancellation = error
         else:
             task.result()
         if cancellation:
@@ -79,7 +88,9 @@ async def _reject(run: Run, verdict: Verdict | None, context: Any, queue: Any) -
         gate.on_outage(gate.freshness.outage)
         return False
     has_task = context.current_task is not None
-    await queue.enqueue_event(final_event(context, "rejected", refused, has_task=has_task))
+    # A task that has ended could not take the retry that `unavailable` asks for.
+    state = "input-required" if refused.retryable and has_task else "rejected"
+    await queue.enqueue_event(final_event(context, state, refused, has_task=has_task))
     return True
 
 
@@ -92,34 +103,37 @@ async def _pass_on_cancellation(run: Run, task: asyncio.Task[None]) -> None:
                 await run.wake
 
 
-async def _end(task: asyncio.Task[None], executor: Any, context: Any, fenced: FencedQueue) -> bool:
-    """Cancel the executor, and say whether it ended."""
-    _keep(task).cancel()
+async def _stop(
+    run: Run,
+    verdict: Verdict,
+    task: asyncio.Task[None],
+    executor: Any,
+    context: Any,
+    fenced: FencedQueue,
+) -> None:
+    had_finished = task.done() and not run.interrupted
+    run.interrupted = True
     # Its own cancel() is where an executor ends its threads and subprocesses.
     _keep(asyncio.create_task(_ask_to_cancel(executor, context, fenced)))
-    await asyncio.sleep(0)
-    for _ in range(2):
-        if not task.done():
-            await asyncio.wait([task], timeout=GRACE)
-            task.cancel()
-    if task.done():
-        return True
-    logger.error("the executor of the halted task %r ignores cancellation", context.task_id)
-    _cancel_until_done(task)
-    return False
-
-
-async def _publish_stop(
-    run: Run, verdict: Verdict, context: Any, fenced: FencedQueue, *, ended: bool
-) -> None:
-    run.gate.watch.runs.settle(run, verdict.halt.id, ended=ended)
-    outcome = "ended" if ended else "ignored_cancellation"
+    outcome = "finished_first" if had_finished else "ended"
+    if not await _cancel(_keep(task)):
+        logger.error("the executor of the halted task %r ignores cancellation", context.task_id)
+        outcome = "ignored_cancellation"
+    run.gate.watch.runs.settle(run, verdict.halt.id, ended=outcome == "ended")
     halted = await run.gate.refuse(verdict, "running", executor=outcome, **_ids_of(context))
     if not fenced.has_final_answer():
         has_task = fenced.has_task or context.current_task is not None
-        await fenced.inner.enqueue_event(
-            final_event(context, "canceled", halted, has_task=has_task)
-        )
+        event = final_event(context, "canceled", halted, has_task=has_task)
+        await fenced.inner.enqueue_event(event)
+
+
+async def _cancel(task: asyncio.Task[None]) -> bool:
+    """Cancel the executor, and say whether it ended."""
+    for _ in range(2):
+        if task.cancel():
+            await asyncio.wait([task], timeout=GRACE)
+    _cancel_until_done(task)
+    return task.done()
 
 
 async def _ask_to_cancel(executor: Any, context: Any, fenced: FencedQueue) -> None:

@@ -11,20 +11,23 @@ from treeship_a2a.core.actors import exempt_uri
 from treeship_a2a.core.errors import InvalidInput, WorkspaceError
 from treeship_a2a.core.halts import SCOPES, Halt, text_or_none
 from treeship_a2a.core.records import is_list_of, without_empty
+from treeship_a2a.core.text import decode_saved_text
 from treeship_a2a.core.times import format_time, parse_time
 from treeship_a2a.sources.files import MAX_REASON_LENGTH, FileSource
-from treeship_a2a.store.files import ensure_directory, write_atomically
+from treeship_a2a.store.files import ensure_directory, home_directory, write_atomically
 
 DEMERZEL = "demerzel"
 _DEFAULT_SCOPE = "loops-only"
 
 
-def marker_path() -> Path:
-    return Path.home() / ".demerzel" / "HALT-ALL"
+def marker_path() -> Path | None:
+    home = home_directory()
+    return home and home / ".demerzel" / "HALT-ALL"
 
 
-def source() -> FileSource:
-    return FileSource(DEMERZEL, marker_path(), _parse)
+def sources() -> list[FileSource]:
+    path = marker_path()
+    return [FileSource(DEMERZEL, path, _parse)] if path else []
 
 
 def check_reason(reason: str | None) -> None:
@@ -45,6 +48,8 @@ def write_marker(halt: Halt, *, issue_ref: str | None, incident_url: str | None)
         "links": without_empty({"incident_url": incident_url, "issue_ref": issue_ref}),
     }
     path = marker_path()
+    if path is None:
+        raise WorkspaceError("there is no home directory for the Demerzel marker")
     try:
         ensure_directory(path.parent)
         write_atomically(path, json.dumps(without_empty(fields), indent=2).encode() + b"\n")
@@ -56,7 +61,7 @@ def write_marker(halt: Halt, *, issue_ref: str | None, incident_url: str | None)
 def archive_marker() -> Path | None:
     """Move the marker to where Demerzel keeps resumed ones. None if there was no marker."""
     path, now = marker_path(), time.time()
-    if not path.exists():
+    if not path or not path.exists():
         return None
     # Names have whole seconds, and an earlier archive must not be overwritten.
     stamps = (format_time(now + late, "seconds").replace(":", "-") for late in count())
@@ -71,7 +76,7 @@ def archive_marker() -> Path | None:
 
 def _parse(halt: Halt, data: bytes | None) -> Halt:
     try:
-        fields = json.loads(data or b"")
+        fields = json.loads(decode_saved_text(data or b""))
     except (ValueError, RecursionError) as error:
         cause = error if data is not None else "it cannot be read"
         return halt._replace(scope=_DEFAULT_SCOPE, warning=f"the marker cannot be parsed: {cause}")

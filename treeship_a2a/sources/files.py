@@ -7,6 +7,7 @@ from pathlib import Path
 from treeship_a2a.core.actors import EVERYONE
 from treeship_a2a.core.errors import WorkspaceError
 from treeship_a2a.core.halts import Halt, HaltSet
+from treeship_a2a.core.text import decode_saved_text
 from treeship_a2a.core.times import format_time
 from treeship_a2a.store.files import WatchedPath, read_limited
 
@@ -27,7 +28,12 @@ class FileSource:
 
     def refresh(self, halts: HaltSet) -> None:
         try:
+            before = self._watched.stamp
             if self._watched.needs_reading():
+                now = self._watched.stamp
+                # An editor empties a file before it writes, so wait for the next reading.
+                if before and before[1] and now and not now[1]:
+                    return
                 halts.replace(self.name, self._read())
         except OSError as error:
             self._watched.forget()
@@ -71,5 +77,5 @@ def loop_file(directory: Path) -> FileSource:
 
 
 def _with_reason(halt: Halt, data: bytes | None) -> Halt:
-    text = (data or b"").decode("utf-8-sig", errors="replace").strip()
+    text = decode_saved_text(data or b"").strip()
     return halt._replace(reason=text[:MAX_REASON_LENGTH] or None)

@@ -18,7 +18,7 @@ from treeship_a2a.sources.treeship_formats import (
     read_trusted_keys,
 )
 from treeship_a2a.sources.treeship_store import Store
-from treeship_a2a.store.files import WatchedPath, read_limited
+from treeship_a2a.store.files import WatchedPath, read_limited, stamp_of
 
 TREESHIP = "treeship"
 
@@ -38,7 +38,7 @@ class TreeshipSource:
         errors: list[Exception] = []
         for group in self._candidates:
             try:
-                if config := next(filter(os.path.exists, group), None):
+                if config := next(filter(_is_there, group), None):
                     self._discover(config)
             except (OSError, WorkspaceError) as error:
                 errors.append(error)
@@ -84,10 +84,10 @@ class _Ship:
         self._manifests.setdefault(layout.keys, WatchedPath(layout.keys / "manifest.json"))
 
     def refresh(self, halts: HaltSet) -> None:
-        # A marker is only a hint of where to look: a new one names a halt's record, and a
-        # removed one follows a lift. Halts are applied before the slower listing.
+        # A marker is only a hint: a new or rewritten one names a halt's record, and a removed
+        # one follows a lift. Halts are applied before the slower listing.
         changed = [w.path for w in self._marker_directories.values() if w.needs_reading()]
-        for directory in changed:
+        for directory in self._marker_directories if self._store.has_changed() else changed:
             for halt_id in _hinted_ids(directory) - self._halts.keys():
                 self._store.read(halt_id + ".json")
         self._judge(halts)
@@ -138,6 +138,11 @@ class _Ship:
             key_id=key_id,
             path=str(self._store.directory),
         )
+
+
+def _is_there(config: str) -> bool:
+    """Raises for a `.treeship` that exists and cannot be entered, as it may hold a halt."""
+    return os.access(os.path.dirname(config), os.F_OK) and stamp_of(config) is not None
 
 
 def _hinted_ids(directory: Path) -> set[str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treeship_a2a.core.ed25519 import is_signed_by
 from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.core.records import HALT, record_id
-from treeship_a2a.store.files import read_limited
+from treeship_a2a.store.files import home_directory, read_limited
 
 RECEIPT_TYPE = "application/vnd.treeship.receipt.v1+json"
 MAX_FILE_BYTES = 16 << 20
@@ -58,18 +58,18 @@ class Envelope(NamedTuple):
 
 def config_candidates() -> list[list[Path]]:
     """Lists of places; the first config that exists in each list is obeyed."""
-    home = Path.home()
-    own = home / ".treeship" / "config.json"
+    home, config = home_directory(), Path(".treeship", "config.json")
+    own = [home / config] if home else []
     if named := os.environ.get("TREESHIP_CONFIG"):
-        return [[Path(named).expanduser().absolute()], [own]]
+        return [[Path(os.path.expanduser(named)).absolute()], own]
     try:
         here = Path.cwd()
     except FileNotFoundError:
-        return [[own]]
+        return [own]
     directories = [here, *here.parents]
-    if home.resolve() in directories:
+    if home and home.resolve() in directories:
         directories = directories[: directories.index(home.resolve())]
-    return [[directory / ".treeship" / "config.json" for directory in directories], [own]]
+    return [[directory / config for directory in directories], own]
 
 
 def read_layout(config: Path) -> Layout:

@@ -35,9 +35,13 @@ class Store:
         self._next_listing = 0.0
         self._load_index()
 
+    def has_changed(self) -> bool:
+        changed = self._watched.needs_reading()
+        self._listing_owed |= changed
+        return changed
+
     def refresh(self, *, urgent: bool) -> None:
-        """Read new records. `urgent` lists the store now, however large it is."""
-        self._listing_owed |= self._watched.needs_reading()
+        """Read the records that `has_changed` told of. `urgent` lists even a large store now."""
         for name, watched in list(self._unparsed.items()):
             if watched.needs_reading():
                 self.read(name)

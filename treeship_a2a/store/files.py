@@ -14,6 +14,16 @@ COARSEST_TICK = 2.0
 _SETTLING_DELAYS = (0.02, COARSEST_TICK)
 
 
+def home_directory() -> Path | None:
+    """None for a process with no home that it can enter, as after dropping privileges."""
+    home = os.path.expanduser("~")
+    try:
+        stamp_of(os.path.join(home, os.curdir))
+    except PermissionError:
+        return None
+    return Path(home) if os.path.isabs(home) else None
+
+
 def stamp_of(path: str) -> Stamp | None:
     """What changes when a file or directory does; None when there is none."""
     try:

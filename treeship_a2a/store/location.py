@@ -62,6 +62,8 @@ def locate(
         return known._replace(key_file=_absolute(key_file), key_text=None) if key_file else known
     path = _absolute(known) if known else _default_directory()
     named_key = key_file or os.environ.get("TREESHIP_A2A_KEY_FILE")
+    if "PRIVATE KEY" in str(named_key):
+        raise InvalidInput("a key file is named by its path; PEM text goes in $TREESHIP_A2A_KEY")
     return Location(
         path=path,
         key_file=_absolute(named_key) if named_key else path / "key.pem",
@@ -79,7 +81,9 @@ def setting(name: str) -> str | None:
         try:
             value = Path(file).read_text(encoding="utf-8-sig").strip()
         except (OSError, UnicodeError) as error:
-            raise InvalidInput(f"${name}_FILE cannot be read: {error}") from None
+            # Not quoted: it may hold the secret itself by mistake.
+            cause = getattr(error, "strerror", "it is not UTF-8")
+            raise InvalidInput(f"the file in ${name}_FILE cannot be read: {cause}") from None
         if not value:
             raise InvalidInput(f"${name}_FILE names an empty file, {file}")
     return value or None

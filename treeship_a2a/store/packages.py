@@ -33,10 +33,10 @@ def read_records(file: BinaryIO, head: bytes = b"") -> Iterator[bytes]:
 @contextmanager
 def new_file(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
     """A file that takes `path` only once it is whole. Opening it first shows a bad path early."""
+    if os.path.isdir(path):
+        raise InvalidInput(f"{path} is a directory: name a file")
     unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
-        if path.is_dir():
-            raise InvalidInput(f"{path} is a directory: name a file")
         if path.exists() and path.stat().st_size and not overwrite:
             raise InvalidInput(f"{path} exists, and may be evidence: choose another name")
         with unfinished.open("xb") as file:
@@ -48,5 +48,5 @@ def new_file(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
     except OSError as error:
         raise InvalidInput(f"{path} cannot be written: {error.strerror}") from None
     finally:
-        if unfinished.exists():
+        if os.path.exists(unfinished):
             unfinished.unlink()

@@ -23,6 +23,18 @@ _SCHEMA = (
         id text PRIMARY KEY, seen_at timestamptz NOT NULL, report bytea NOT NULL
     )""",
 )
+# Or a role that may only insert could take the last position there is, and block every halt.
+_NO_JUMPS = """
+    CREATE FUNCTION treeship_no_jumps() RETURNS trigger LANGUAGE plpgsql
+    SET search_path FROM CURRENT AS $$ BEGIN
+        IF (SELECT count(*) - 1 <> max(seq) - min(seq) OR min(seq) <> 0 AND NOT EXISTS (
+            SELECT FROM treeship_records WHERE seq = (SELECT min(seq) - 1 FROM added)
+        ) FROM added) THEN RAISE 'a record must directly follow another'; END IF;
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER treeship_no_jumps AFTER INSERT ON treeship_records REFERENCING NEW TABLE AS added
+    FOR EACH STATEMENT EXECUTE FUNCTION treeship_no_jumps()
+"""
 # A writer that freezes must lose the lock, and no server setting may skip the sync.
 _BEGIN = f"""
     BEGIN ISOLATION LEVEL READ COMMITTED;
@@ -59,6 +71,7 @@ class PostgresLedger(Ledger):
             for statement in _SCHEMA:
                 query(statement, ())
             Transaction(_on_records(query)).insert(rows)
+            query(_NO_JUMPS, ())
             query("ANALYZE treeship_records", ())
             query("COMMIT", ())
 

@@ -129,6 +129,8 @@ class Writer:
     def appending(self, right: str | None) -> Iterator[Pen]:
         """Yield a pen at the ledger's head. What it signs is synced when the block ends."""
         chain, is_order = self.chain, right != "refuse"
+        if chain.follower.tip is START:  # the long first reading must not hold up other writers
+            chain.read_ledger()
         with chain.ledger.transaction(announce=is_order) as transaction:
             with chain.lock:
                 chain.read_ledger(transaction.query)
@@ -170,7 +172,8 @@ class Writer:
         seen = {"seq": lost.seq, "id": record_id(lost.digest)} if lost and lost.digest else None
         batches: list[list[bytes]] = [[]]
         size = 0
-        for data in (order.encode() for order in follower.book.loose.values()):
+        keys_first = sorted(follower.book.loose.values(), key=lambda order: order.kind != KEY)
+        for data in (order.encode() for order in keys_first):
             if size + len(data) > MAX_RECORD_BYTES // 2 and batches[-1]:
                 batches.append([])
                 size = 0

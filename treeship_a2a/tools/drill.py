@@ -16,7 +16,6 @@ from uuid import uuid4
 import httpx
 
 from treeship_a2a.client.refusals import refusal_from
-from treeship_a2a.control.fleet import await_gates
 from treeship_a2a.control.history import find_row
 from treeship_a2a.control.workspace import Workspace
 from treeship_a2a.core.errors import (
@@ -39,7 +38,10 @@ class DrillFailed(TreeshipError):
 
 
 def drill_agent(workspace: Workspace, url: str, headers: Iterable[str]) -> dict[str, Any]:
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise InvalidInput(f"the agent's URL is malformed: {error}") from None
     if parts.scheme not in ("http", "https") or not parts.netloc:
         raise InvalidInput("the agent's URL starts with http:// or https://")
     shown = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
@@ -83,10 +85,8 @@ def _drill(workspace: Workspace, attempt: Callable[[str], str | None]) -> dict[s
     workspace.chain.refresh()
     workspace.writer.signing_key("lift")  # before halting what could not be lifted
     actor, began = f"agent://drill/{uuid4().hex}", time.monotonic()
-    halt = workspace.halt(actor, "drill", duration=_EXPIRY)
+    halt = workspace.halt(actor, "drill", duration=_EXPIRY, timeout=5.0)
     try:
-        if workspace.chain.ledger.remote:
-            await_gates(workspace.chain, workspace.chain.book.orders[halt.id], 5.0)
         receipt_id = attempt(actor)
         seconds = time.monotonic() - began
     finally:
