@@ -1,6 +1,8 @@
 """A Treeship store of 100,000 records, and the checks on a client's side."""
 
 import asyncio
+import logging
+import shutil
 import time
 from functools import partial
 from pathlib import Path
@@ -75,5 +77,7 @@ def clients(workspace):
 
 
 def run(workspace):
-    clients(workspace)
+    logging.disable(logging.INFO)  # which the MCP server turns on
     treeship(workspace)
+    shutil.rmtree(Path.home() / ".treeship")
+    clients(workspace)

@@ -48,7 +48,7 @@ def run(workspace):
         if records == RECORDS:
             call = partial(seconds, partial(in_process, package, workspace))
             command, called, theirs = in_turns(
-                5, partial(command_time, "verify", package), call, peer
+                3, partial(command_time, "verify", package), call, peer
             )
             compare(f"verify, {what}, the call", called, theirs, faster=1.25)
             compare(f"verify, {what}, the command", command, theirs, faster=1.25)

@@ -1,5 +1,6 @@
 """Verifying a ledger, a package or a receipt, and saying what that does and does not prove."""
 
+import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -118,7 +119,8 @@ def _examine_in_parallel(
                     yield examine(batch, keys)
                     continue
                 if pool is None:
-                    pool = ProcessPoolExecutor(min(cores, 61))  # the most that Windows allows
+                    # Windows allows 61. Workers make no cycles, so collecting is wasted.
+                    pool = ProcessPoolExecutor(min(cores, 61), initializer=gc.disable)
                     stack.callback(pool.shutdown, cancel_futures=True)
                 pending.append(pool.submit(examine, batch, keys))
                 if len(pending) > 2 * cores:

@@ -15,7 +15,7 @@ from treeship_a2a.core.records import (
     Record,
     decode_record,
 )
-from treeship_a2a.core.stretches import Case, Single, Stretch, Tally
+from treeship_a2a.core.stretches import Case, Sighting, Single, Stretch
 from treeship_a2a.core.times import parse_time
 
 
@@ -160,21 +160,30 @@ class Audit:
 
     def _take_refusals(self, stretch: Stretch) -> None:
         self._link(stretch.first)
-        for fields, tally in stretch.cases.items():
+        faults = []
+        for record in stretch.signers.values():
+            try:
+                self.book.keyring.signer_of(record, signature_checked=True)
+            except InvalidRecord as error:
+                faults.append(Fault(str(error), record.seq, record.id))
+        for fields, (first, latest, refusals) in stretch.cases.items():
             case = Case._make(fields)
             try:
-                self.book.keyring.signer_of(tally.first, signature_checked=True)
-                self._check_citation(case, tally)
+                self._check_citation(case, first, latest)
             except (InvalidRecord, InvalidInput) as error:
-                raise Fault(str(error), tally.first.seq, tally.first.id) from None
-            self.findings.note_case(case, tally.refusals)
+                faults.append(Fault(str(error), *first[1:]))
+                break
+            self.findings.note_case(case, refusals)
+        if faults:
+            raise min(faults, key=lambda fault: fault.seq or 0)
         self.findings.note_times(stretch)
         self.records += stretch.last.seq - stretch.first.seq + 1
         self.last = stretch.last
 
-    def _check_citation(self, case: Case, tally: Tally) -> None:
+    def _check_citation(self, case: Case, first: Sighting, latest: Sighting) -> None:
         """Check that the cited halt covered the actor, as far as its gate knew."""
-        applied = tally.first.seq - 1 if case.applied is None else case.applied
+        _, seq, _ = first
+        applied = seq - 1 if case.applied is None else case.applied
         if not (
             isinstance(case.halt, str) and isinstance(case.actor, str) and type(applied) is int
         ):
@@ -185,7 +194,7 @@ class Audit:
         if halt is None:
             raise InvalidRecord(f"it cites {case.halt:.80}, which is no halt before it")
         # No lower bound: a gate can learn of a halt from its marker, and citing it shows that.
-        if applied >= tally.first.seq:
+        if applied >= seq:
             raise InvalidRecord("it claims an order that came after it")
         if lift and self._positions.get(lift.id, lift.seq) <= applied:
             raise InvalidRecord(f"its gate had applied {lift.id}, the lift of the halt it cites")
@@ -193,9 +202,8 @@ class Audit:
             self._alone[halt.id] = HaltSet([halt])
         if not self._alone[halt.id].match(_actors_of(case), case.work or "task", lambda: 0):
             raise InvalidRecord(f"it cites {halt.id}, which did not cover {case.actor:.200}")
-        latest = tally.latest
-        if halt.expires_at is not None and halt.has_expired(parse_time(latest.timestamp)):
-            raise Fault(f"it cites {halt.id}, which had expired", latest.seq, latest.id)
+        if halt.expires_at is not None and halt.has_expired(parse_time(latest[0])):
+            raise Fault(f"it cites {halt.id}, which had expired", *latest[1:])
 
 
 def _actors_of(case: Case) -> Actors:

@@ -10,7 +10,6 @@ from treeship_a2a.core.records import BLOCKED, Record, decode_record
 class Case(NamedTuple):
     """All that decides whether a refusal was rightly made, but for its time."""
 
-    kid: str
     halt: Any
     actor: Any
     source: Any
@@ -24,13 +23,10 @@ class Case(NamedTuple):
     unsigned: Any
 
 
-class Tally:
-    __slots__ = ("first", "latest", "records", "refusals")
-
-    def __init__(self, first: Record) -> None:
-        #: The first record of a case, and the one with the latest time.
-        self.first = self.latest = first
-        self.records = self.refusals = 0
+#: A record's timestamp, position and id. Plain, as a worker sends back one or two for each case.
+Sighting = tuple[str, int, str]
+#: A case's first record, the one with the latest time, and how many refusals they all stand for.
+Tally = tuple[Sighting, Sighting, int]
 
 
 class Stretch:
@@ -42,6 +38,8 @@ class Stretch:
         #: Refusals in each second, by the timestamp's text up to the second.
         self.seconds: dict[str, int] = {}
         self.summarised = 0
+        #: The first record by each key.
+        self.signers: dict[str, Record] = {}
         self.add(first)
 
     def is_continued_by(self, record: Record) -> bool:
@@ -58,7 +56,6 @@ class Stretch:
         """Raises InvalidRecord, and changes nothing, for a refusal that is not well formed."""
         payload, get = record.payload, record.meta.get
         case = (
-            record.kid,
             payload.get("evidence_digest"),
             payload.get("actor"),
             get("source"),
@@ -78,12 +75,11 @@ class Stretch:
             count = None
         if type(count) is not int or count < 1:
             raise InvalidRecord("it is not a well-formed refusal")
-        if tally is None:
-            tally = self.cases[case] = Tally(record)
-        elif record.timestamp > tally.latest.timestamp:
-            tally.latest = record
-        tally.records += 1
-        tally.refusals += count
+        seen = record.timestamp, record.seq, record.id
+        self.cases[case] = (
+            (tally[0], max(tally[1], seen), tally[2] + count) if tally else (seen, seen, count)
+        )
+        self.signers.setdefault(record.kid, record)
         if "count" in record.meta:
             self.summarised += count
         second = record.timestamp[:19]

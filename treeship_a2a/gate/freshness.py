@@ -57,7 +57,11 @@ class Freshness:
         chain = self._view.chain
         return chain is not None and chain.ledger.remote
 
-    def holds(self) -> bool:
+    def refresh(self) -> None:
+        if not self._holds():
+            self.read()
+
+    def _holds(self) -> bool:
         """Whether the view is current, as far as a glance can tell.
 
         Nobody waits after touching a halt file, so those are looked at every time.

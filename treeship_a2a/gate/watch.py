@@ -68,8 +68,7 @@ class Watch:
         """Bring the view up to date, and start the threads if they are not running."""
         if not self._threads:
             self._start()
-        if not self.freshness.holds():
-            self.freshness.read()
+        self.freshness.refresh()
 
     def dismiss_threads(self) -> None:
         self._leaving = self._threads or self._leaving
@@ -120,9 +119,12 @@ class Watch:
 
     def _stop_round(self) -> None:
         time.sleep(_STOP_ROUND)
-        # Busy requests keep the view fresh themselves, and need not share the GIL for it.
-        if monotonic() > self.freshness.until + _STOP_ROUND / 2 and not self.freshness.holds():
-            self.freshness.read()
+        freshness = self.freshness
+        # Busy requests keep the view fresh themselves. With no task to stop, a remote ledger's
+        # gate has nothing local to hurry for.
+        is_idle = freshness.is_remote and not self.runs.active
+        if monotonic() > freshness.until + (1.0 if is_idle else _STOP_ROUND / 2):
+            freshness.refresh()
         self._stop_covered_runs()
         self.recorder.release_overdue()
         self.presence.take_in_callers()

@@ -93,6 +93,7 @@ class _Ship:
         self._judge(halts)
         self._store.refresh(urgent=bool(changed))
         self._judge(halts)
+        self._store.save()
 
     def _judge(self, halts: HaltSet) -> None:
         candidates = self._store.candidates

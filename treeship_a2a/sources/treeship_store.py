@@ -5,12 +5,13 @@ import os
 import time
 from contextlib import suppress
 from hashlib import sha256
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from treeship_a2a.core.errors import InvalidRecord
 from treeship_a2a.sources.treeship_formats import parse_envelope, read_record
-from treeship_a2a.store.files import COARSEST_TICK, WatchedPath, stamp_of, write_atomically
+from treeship_a2a.store.files import COARSEST_TICK, Stamp, WatchedPath, stamp_of, write_atomically
 
 #: A store that changes all the time is listed for at most this share of the time.
 _LISTING_SHARE = 0.02
@@ -31,6 +32,7 @@ class Store:
         self._read_names: set[str] | None = None
         #: Files that could not be parsed, as a record being rewritten cannot.
         self._unparsed: dict[str, WatchedPath] = {}
+        self._unsaved: list[Stamp | None] = []
         self._listing_owed = False
         self._next_listing = 0.0
         self._load_index()
@@ -68,7 +70,7 @@ class Store:
         stamp = stamp_of(str(self.directory))
         listed = os.listdir(self.directory) if stamp else []
         known = self._known_names()
-        fresh = [name for name in listed if name not in known and _is_record(name)]
+        fresh = list(filter(_is_record, filterfalse(known.__contains__, listed)))
         self._next_listing = time.monotonic() + (time.thread_time() - started) / _LISTING_SHARE
         found = len(self.candidates)
         for number, name in enumerate(fresh, 1):
@@ -78,7 +80,12 @@ class Store:
                 self._save_index(None)
         settled = stamp is not None and time.time() - stamp[2] / 1e9 > COARSEST_TICK
         if settled or len(self.candidates) > found or len(fresh) > 100:
-            self._save_index(stamp if settled else None)
+            self._unsaved = [stamp if settled else None]
+
+    def save(self) -> None:
+        """Update the index after a listing. Apart from it, so that orders take effect first."""
+        if self._unsaved:
+            self._save_index(self._unsaved.pop())
 
     def _known_names(self) -> set[str]:
         if self._read_names is None:
