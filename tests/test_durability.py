@@ -168,6 +168,7 @@ def test_a_corrupt_ledger_refuses_is_kept_and_recovers(
     failed = run("halt", "*")
     assert (failed.returncode, "touch" in failed.stderr) == (1, True)
     assert run("init").returncode == 1
+    assert not json.loads(run("verify", "--format", "json").stdout)["ok"]
     assert workspace.location.ledger_file.read_bytes() == garbage.read_bytes()
 
     overwrite_ledger(workspace, copy)

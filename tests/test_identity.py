@@ -157,6 +157,8 @@ def test_an_async_actor_callable_that_fails_refuses_only_tasks(workspace, serve,
 
 def test_unused_credentials_are_warned_of_once(workspace, serve, effects, caplog):
     url = serve(agent(make_handler(effects), HALT))
+    http.post(url + "/login", headers=as_user("hunter2"))
+    assert "Authorization" not in caplog.text
     for _ in range(3):
         assert outcome(url, effects, as_user("hunter2")) == "served"
     assert caplog.text.count("Authorization header but no authenticated caller") == 1

@@ -41,6 +41,8 @@ def output_of(process):
 
 def old_sdk_python():
     """The interpreter of the environment with a2a-sdk 0.3.26 that tests/run.py makes."""
+    if named := os.environ.get("TESTS_OLD_SDK_PYTHON"):
+        return named
     executable = ROOT / ".venv-sdk03" / ("Scripts" if os.name == "nt" else "bin") / "python"
     if not executable.parent.exists():
         pytest.skip("there is no a2a-sdk 0.3 environment: tests/run.py makes one")

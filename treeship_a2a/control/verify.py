@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from treeship_a2a.core.audit import Audit, Fault
 from treeship_a2a.core.ed25519 import KEY_SIZE, format_public_key
-from treeship_a2a.core.errors import InvalidRecord
+from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.core.halts import LEDGER, HaltSet
 from treeship_a2a.core.keyring import Keyring
 from treeship_a2a.core.orders import OrderBook
@@ -96,7 +96,7 @@ def _run(audit: Audit, records: Iterable[bytes], progress: Progress | None) -> F
         audit.finish()
     except Fault as fault:
         return fault
-    except InvalidRecord as error:
+    except (InvalidRecord, WorkspaceError) as error:
         return audit.fault_at_next(str(error))
     return None
 

@@ -1,5 +1,6 @@
 """The gate: asks whether work may go on, and signs a refusal when it may not."""
 
+import logging
 import os
 import sys
 import time
@@ -18,6 +19,8 @@ from treeship_a2a.gate.metrics import register_metrics
 from treeship_a2a.gate.view import View, is_strict
 from treeship_a2a.gate.watch import Watch, live_watches
 from treeship_a2a.store.location import Location, PathArgument, locate
+
+logger = logging.getLogger("treeship_a2a")
 
 DEFAULT_STALENESS = 5.0
 
@@ -53,6 +56,7 @@ class Gate:
         self.rules = (self.location, self.service, work)
         self._view = View(self.location, work)
         self._outage_told = False
+        self._warned: set[str] = set()
         settings = {"agent": next(iter(self.service), None), "work": work, "strict": self.strict}
         self.freshness = Freshness(self._view, _staleness_bound(), strict=self.strict)
         self.watch = Watch(self._view, self.freshness, dict(settings))
@@ -118,6 +122,11 @@ class Gate:
 
     def refuse(self, verdict: Verdict, stage: str, **details: Any) -> Awaitable[Halted]:
         return self.watch.recorder.record(Refusal(verdict, stage, details))
+
+    def warn_once(self, message: str, *arguments: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message, *arguments)
 
     def _actors(self, actor: str | None) -> Actors:
         # Half the time of calling the class, which shows in `check`.

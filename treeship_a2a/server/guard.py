@@ -13,6 +13,7 @@ from treeship_a2a.server.identity import (
     actors_on_receipt,
     admissions_of,
     current_admissions,
+    warn_if_credentials_went_unused,
 )
 from treeship_a2a.server.supervisor import Execute, supervise
 from treeship_a2a.store.location import PathArgument
@@ -88,6 +89,8 @@ class Guard:
             duties = [(self.latest, innermost)]
         for gate, admission in (*((gate, innermost) for gate in self.explicit.values()), *duties):
             actors = actors_on_receipt(call, admission)
+            if admission is innermost and innermost and innermost.has_credentials:
+                warn_if_credentials_went_unused(gate, innermost, actors)
             execute = partial(supervise, gate, actors, self._executor, execute)
         await execute(context, event_queue)
 

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.actors import Actors, uris_of
+from treeship_a2a.gate.gate import Gate
 
 ACTOR_HEADER, VIA_HEADER = b"treeship-actor", b"treeship-via"
 #: For all of a request's Treeship-Actor and Treeship-Via headers together.
@@ -22,6 +23,7 @@ class Admission(NamedTuple):
 
     gate_id: int
     actors: Actors
+    has_credentials: bool
 
 
 #: One for each middleware that the request has passed, outermost first.
@@ -60,6 +62,14 @@ def name_of(user: Any) -> str | None:
         if name is not None and name != "":
             return str(name)
     return None
+
+
+def warn_if_credentials_went_unused(gate: Gate, admission: Admission, actors: Actors) -> None:
+    if admission.has_credentials and not actors.caller:
+        gate.warn_once(
+            "a request has an Authorization header but no authenticated caller, so a halt "
+            "of that caller cannot bind it: pass actor= to HaltMiddleware"
+        )
 
 
 def admissions_of(call: Any) -> tuple[Admission, ...]:

@@ -1,7 +1,6 @@
 """The one line: `app.add_middleware(HaltMiddleware)`."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from inspect import isawaitable
 from operator import attrgetter
@@ -24,13 +23,12 @@ from treeship_a2a.server.identity import (
     current_admissions,
     name_of,
     read_claims,
+    warn_if_credentials_went_unused,
 )
 from treeship_a2a.server.junction import PENDING, install_junctions
 from treeship_a2a.server.routing import handlers_under, router_behind, routers_under
 from treeship_a2a.server.wire import send_claims_too_large, send_refusal
 from treeship_a2a.store.location import PathArgument
-
-logger = logging.getLogger("treeship_a2a")
 
 _CREDENTIALS = b"authorization"
 _NOTED = frozenset({ACTOR_HEADER, VIA_HEADER, _CREDENTIALS})
@@ -68,7 +66,6 @@ class HaltMiddleware:
         self._router = router_behind(app)
         self._routers: list[Router] = []
         self._route_count = -1
-        self._warned: set[str] = set()
         self._admissions: dict[tuple[Any, ...], tuple[Admission, bool]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -109,7 +106,7 @@ class HaltMiddleware:
         ]:
             presence.coverage.update(("receipt", "running"))
         elif not quiet and not is_guarded_by_hand(self.gate):
-            self._warn_once(
+            self.gate.warn_once(
                 "found no A2A request handler, so this gate covers admission only: to stop "
                 "running tasks, call treeship_a2a.guard_executor(handler)"
             )
@@ -192,7 +189,7 @@ class HaltMiddleware:
             await send_claims_too_large(send)
         elif gate.strict and (failure or gate.freshness.outage):
             if failure:
-                self._warn_once("refusing tasks whose caller cannot be named: %s", failure)
+                self.gate.warn_once("refusing tasks whose caller cannot be named: %s", failure)
             # The cause names paths and hosts, and stays in the log.
             await send_refusal(send, work, Unavailable())
         else:
@@ -202,20 +199,14 @@ class HaltMiddleware:
     def _new_admission(self, who: tuple[Any, ...]) -> tuple[Admission, bool]:
         """The actors for a name and headers, and whether the claims passed the size limit."""
         name, *headers = who
-        if not name and _CREDENTIALS in headers:
-            self._warn_once(
-                "a request has an Authorization header but no authenticated caller, so a halt "
-                "of that caller cannot bind it: pass actor= to HaltMiddleware"
-            )
         claimed, oversized = read_claims(each for each in headers if each != _CREDENTIALS)
-        admission = Admission(id(self.gate), Actors(uris_of(name), claimed, self.gate.service))
+        actors = Actors(uris_of(name), claimed, self.gate.service)
+        admission = Admission(id(self.gate), actors, _CREDENTIALS in headers)
+        # Where there is a guard it does this, as it knows a task from the app's other routes.
+        if "running" not in self.gate.watch.presence.coverage:
+            warn_if_credentials_went_unused(self.gate, admission, actors)
         if len(self._admissions) >= _ADMISSIONS_KEPT:
             self._admissions.clear()
         if not oversized:
             self._admissions[who] = admission, oversized
         return admission, oversized
-
-    def _warn_once(self, message: str, *arguments: object) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning(message, *arguments)
