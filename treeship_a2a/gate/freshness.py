@@ -21,7 +21,7 @@ from treeship_a2a.store.location import Location
 logger = logging.getLogger("treeship_a2a")
 
 #: Polling is the guarantee on a remote ledger; its announcements only make it faster.
-_REMOTE_POLL = 0.5
+_REMOTE_POLL = 0.45
 _RETRY = 0.1
 _LOOKS = 4
 

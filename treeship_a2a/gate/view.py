@@ -37,7 +37,7 @@ class View:
         #: Why a source cannot be read, by its name. What it showed before stays in `halts`.
         self.problems: dict[str, str] = {}
         self._refreshing = threading.Lock()
-        self._treeship = TreeshipSource(location.path)
+        self.treeship = TreeshipSource(location.path)
         self.files = [halt_file(location.halt_file), *demerzel.sources()]
         if work == "loop":
             with suppress(FileNotFoundError):  # a deleted directory holds no stop
@@ -62,7 +62,7 @@ class View:
         return self.attempt(LEDGER, self._read_ledger)
 
     def refresh_treeship(self) -> None:
-        self.attempt(self._treeship.name, self._treeship.refresh, self.halts)
+        self.attempt(self.treeship.name, self.treeship.refresh, self.halts)
 
     def attempt(self, name: str, step: Callable[..., object], *arguments: object) -> bool:
         """Run a step of the check. Whatever it raises, even a bug, is an outage and no more."""

@@ -22,9 +22,14 @@ from treeship_a2a.store.writer import Writer
 
 logger = logging.getLogger("treeship_a2a")
 
-#: Seconds between the rounds of the threads.
+#: Seconds between the threads' rounds. Each one takes the GIL from the requests, so they are as
+#: rare as their duties allow.
 _STOP_ROUND = 0.02
-_SLOW_ROUND = 0.04
+_TREESHIP_ROUND = 0.04
+_TREESHIP_SEARCH_ROUND = 0.08
+_QUIET_ROUND = 0.25
+#: Seconds after a change to the halts for which reports follow the stopping of tasks closely.
+_EVENTFUL_FOR = 1.5
 
 live_watches: WeakSet["Watch"] = WeakSet()
 
@@ -50,7 +55,8 @@ class Watch:
         #: The threads on duty. Each one ends when it is no longer listed.
         self._threads: list[threading.Thread] = []
         self._leaving: list[threading.Thread] = []
-        self._recovery_due = 0.0
+        self._news = threading.Event()
+        self._recovery_due = self._eventful_until = 0.0
         self._stopped_as_of = -1
         self._settled_order: str | None = None
 
@@ -79,6 +85,7 @@ class Watch:
         """Record what is pending and leave the list of gates. The next check starts anew."""
         self.recorder.flush()
         self.dismiss_threads()
+        self._news.set()
         for thread in self._leaving:
             thread.join(1.0)
 
@@ -133,12 +140,15 @@ class Watch:
         halts, chain = self.view.halts, self.view.chain
         with halts.lock:
             version, order = halts.version, chain and chain.follower.last_order
-        if version != self._stopped_as_of:
+        state = version, order.id if order else None
+        if state != (self._stopped_as_of, self._settled_order):
             self.runs.stop_covered(self.view.verdict)
-        self._stopped_as_of, self._settled_order = version, order.id if order else None
+            self._eventful_until = monotonic() + _EVENTFUL_FOR
+            self._stopped_as_of, self._settled_order = state
+            self._news.set()
 
     def _treeship_round(self) -> None:
-        time.sleep(_SLOW_ROUND)
+        time.sleep(_TREESHIP_ROUND if self.view.treeship.is_present else _TREESHIP_SEARCH_ROUND)
         self.view.refresh_treeship()
 
     def _keep_ledger(self) -> None:
@@ -152,10 +162,17 @@ class Watch:
     def _ledger_round(self) -> None:
         chain = self.view.chain
         if chain is None:
-            time.sleep(_SLOW_ROUND)
+            time.sleep(_QUIET_ROUND)
             return
-        announced = chain.ledger.wait_for_order(_SLOW_ROUND)
-        if chain.ledger.remote and (announced or monotonic() >= self.freshness.ledger_due):
+        order = chain.follower.last_order
+        is_eventful = monotonic() < self._eventful_until or (
+            order and order.id != self._settled_order
+        )
+        timeout = _STOP_ROUND if is_eventful else _QUIET_ROUND
+        if not chain.ledger.remote:
+            self._news.wait(timeout)
+            self._news.clear()
+        elif chain.ledger.wait_for_order(timeout) or monotonic() >= self.freshness.ledger_due:
             self.freshness.read_ledger()
         if chain.follower.has_lost_records() and monotonic() >= self._recovery_due:
             self._recovery_due = monotonic() + 1.0

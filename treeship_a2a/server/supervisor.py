@@ -59,9 +59,11 @@ async def supervise(
             cancellation = error
             await _pass_on_cancellation(run, task)
         if run.verdict and not (task.done() and fenced.has_final_answer()):
-            stop = _keep(
-                asyncio.create_task(_stop(run, run.verdict, task, executor, context, fenced))
-            )
+            had_finished = task.done() and not run.interrupted
+            run.interrupted = True
+            _keep(task).cancel()
+            stopping = _stop(run, run.verdict, task, executor, context, fenced, had_finished)
+            stop = _keep(asyncio.create_task(stopping))
             # A halted caller may still cancel its task, which must not call off the stop.
             while not stop.done():
                 try:
@@ -110,13 +112,13 @@ async def _stop(
     executor: Any,
     context: Any,
     fenced: FencedQueue,
+    had_finished: bool,
 ) -> None:
-    had_finished = task.done() and not run.interrupted
-    run.interrupted = True
     # Its own cancel() is where an executor ends its threads and subprocesses.
     _keep(asyncio.create_task(_ask_to_cancel(executor, context, fenced)))
     outcome = "finished_first" if had_finished else "ended"
-    if not await _cancel(_keep(task)):
+    if not await _ends(task):
+        _cancel_until_done(task)
         logger.error("the executor of the halted task %r ignores cancellation", context.task_id)
         outcome = "ignored_cancellation"
     run.gate.watch.runs.settle(run, verdict.halt.id, ended=outcome == "ended")
@@ -127,12 +129,12 @@ async def _stop(
         await fenced.inner.enqueue_event(event)
 
 
-async def _cancel(task: asyncio.Task[None]) -> bool:
-    """Cancel the executor, and say whether it ended."""
+async def _ends(task: asyncio.Task[None]) -> bool:
+    """Give a cancelled executor its grace, twice, and say whether it ended."""
     for _ in range(2):
-        if task.cancel():
+        if not task.done():
             await asyncio.wait([task], timeout=GRACE)
-    _cancel_until_done(task)
+            task.cancel()
     return task.done()
 
 

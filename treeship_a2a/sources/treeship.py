@@ -33,6 +33,10 @@ class TreeshipSource:
         #: By storage directory. A workspace once found is followed from then on.
         self._ships: dict[Path, _Ship] = {}
 
+    @property
+    def is_present(self) -> bool:
+        return bool(self._ships)
+
     def refresh(self, halts: HaltSet) -> None:
         """Read every workspace that can be read, then raise for the first that cannot."""
         errors: list[Exception] = []

@@ -114,9 +114,9 @@ class Ledger(ABC):
     def revision(self) -> object:
         """A value that differs from the last one whenever the records may have changed."""
 
-    @abstractmethod
     def wait_for_order(self, timeout: float) -> bool:
-        """Wait up to `timeout` seconds, and say whether an order was announced."""
+        """On a remote ledger, wait up to `timeout` seconds and say if an order was announced."""
+        return False
 
     @abstractmethod
     def report_gate(self, gate_id: str, report: bytes) -> None: ...

@@ -58,10 +58,6 @@ class SqliteLedger(Ledger):
     def revision(self) -> object:
         return self._database.query("watch", "PRAGMA data_version", ()), self._database.generation
 
-    def wait_for_order(self, timeout: float) -> bool:
-        time.sleep(timeout)
-        return False
-
     def report_gate(self, gate_id: str, report: bytes) -> None:
         try:
             ensure_directory(self._gates)
