@@ -8,7 +8,7 @@ from benchmarks.agents import per_request, request, serving
 from benchmarks.measure import add_halts, compare, each_ledger, in_turns
 
 #: Two runs of the very same server differ by a few percent, so several pairs are started.
-PAIRS = 3
+PAIRS = 2
 _names = count()
 
 
@@ -21,13 +21,13 @@ def refused(port):
 def one_pair(workspace):
     times = {}
     with serving(workspace) as guarded, serving(workspace, guarded=False) as bare:
-        for size, total in ((200, 128), (1_000_000, 32)):
+        for size, total in ((200, 128), (1_000_000, 16)):
             for method in ("SendMessage", "SendStreamingMessage"):
                 data = request("agent://caller", size, method)
                 loads = (
                     partial(per_request, s.port, data, total, b"done") for s in (guarded, bare)
                 )
-                times[f"admitted {method}, {size:,} B"] = in_turns(10, *loads)
+                times[f"admitted {method}, {size:,} B"] = in_turns(14, *loads)
         served = partial(per_request, bare.port, request("agent://caller"), 448, b"done", 64)
         times["refused SendMessage"] = in_turns(3, partial(refused, guarded.port), served)
     return times

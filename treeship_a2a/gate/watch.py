@@ -28,6 +28,8 @@ _STOP_ROUND = 0.02
 _TREESHIP_ROUND = 0.04
 _TREESHIP_SEARCH_ROUND = 0.08
 _QUIET_ROUND = 0.25
+#: How old the view may grow before a thread reads it in a process with no time to spare.
+_SATURATED_PATIENCE = 0.1
 #: Seconds after a change to the halts for which reports follow the stopping of tasks closely.
 _EVENTFUL_FOR = 1.5
 
@@ -125,12 +127,13 @@ class Watch:
                 time.sleep(1.0)
 
     def _stop_round(self) -> None:
-        time.sleep(_STOP_ROUND)
-        freshness = self.freshness
-        # Busy requests keep the view fresh themselves. With no task to stop, a remote ledger's
-        # gate has nothing local to hurry for.
-        is_idle = freshness.is_remote and not self.runs.active
-        if monotonic() > freshness.until + (1.0 if is_idle else _STOP_ROUND / 2):
+        is_saturated, freshness = _sleep(_STOP_ROUND), self.freshness
+        if freshness.is_remote and not self.runs.active:
+            patience = 1.0  # no local file can give it anything to do
+        else:
+            # Requests keep a busy process's view fresh themselves.
+            patience = _SATURATED_PATIENCE if is_saturated else _STOP_ROUND / 2
+        if monotonic() > freshness.until + patience:
             freshness.refresh()
         self._stop_covered_runs()
         self.recorder.release_overdue()
@@ -148,7 +151,10 @@ class Watch:
             self._news.set()
 
     def _treeship_round(self) -> None:
-        time.sleep(_TREESHIP_ROUND if self.view.treeship.is_present else _TREESHIP_SEARCH_ROUND)
+        if self.view.treeship.is_present:
+            time.sleep(_TREESHIP_ROUND)
+        elif _sleep(_TREESHIP_SEARCH_ROUND):
+            time.sleep(_QUIET_ROUND)
         self.view.refresh_treeship()
 
     def _keep_ledger(self) -> None:
@@ -198,6 +204,13 @@ class Watch:
                 pass  # any write first records a loss, if the write lock confirms one
             if pen.rows:
                 logger.error("the ledger lost records, as in a rollback: see %s", pen.rows[0].id)
+
+
+def _sleep(seconds: float) -> bool:
+    """Sleep, and say whether another thread was keeping the GIL on waking."""
+    due = monotonic() + seconds
+    time.sleep(seconds)
+    return monotonic() > due + 0.002
 
 
 @atexit.register
