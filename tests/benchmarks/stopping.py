@@ -44,7 +44,7 @@ def run(workspace):
             )
             cancelled, recorded = stop_tasks(each, server.port, "agent://many", 1000)
             figure = f"all cancelled in {span(cancelled)}, all receipts in {span(recorded)}"
-            report(f"{ledger}, 1,000 tasks", figure, recorded <= 1)
+            report(f"{ledger}, 1,000 tasks", figure, cancelled <= 1)
     for guarded in (True, False):
         with serving(workspace, guarded=guarded) as server:
             sizes = []
