@@ -228,7 +228,8 @@ def test_a_missing_order_is_a_gap(any_workspace, followed_by, cli, tmp_path):
 
 def test_an_edited_order_is_an_outage_even_after_it_was_verified(workspace):
     halt = workspace.halt(CRAWLER)
-    assert Gate().check(CRAWLER)
+    with closing(Gate()) as gate:  # a running one would put the genuine order back
+        assert gate.check(CRAWLER)
     marker_of(workspace, halt).unlink()
     edited = records(workspace)[-1].encode().replace(b"crawler", b"brawler")
     sql(workspace, "UPDATE records SET record = ? WHERE id = ?", edited, halt.id)

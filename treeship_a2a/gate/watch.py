@@ -180,6 +180,8 @@ class Watch:
             self._news.clear()
         elif chain.ledger.wait_for_order(timeout) or monotonic() >= self.freshness.ledger_due:
             self.freshness.read_ledger()
+        if not self.is_wanted:
+            return
         if chain.follower.has_lost_records() and monotonic() >= self._recovery_due:
             self._recovery_due = monotonic() + 1.0
             self._record_loss()
