@@ -26,7 +26,7 @@ current_run: ContextVar[Run | None] = ContextVar("treeship_a2a.run", default=Non
 class Run:
     """One call of an executor. Once stopped it stays stopped, even if the halt is lifted."""
 
-    __slots__ = ("actors", "gate", "interrupted", "outer", "verdict", "wake")
+    __slots__ = ("actors", "gate", "interrupted", "outer", "task", "verdict", "wake")
 
     def __init__(self, gate: Gate, actors: Actors, outer: Run | None) -> None:
         self.gate = gate
@@ -34,6 +34,8 @@ class Run:
         #: The same task under another gate, when several guard it.
         self.outer = outer
         self.verdict: Verdict | None = None
+        #: The executor's own task, from its start until a halt has cancelled it.
+        self.task: asyncio.Task[None] | None = None
         #: Whether the executor has been told of the halt.
         self.interrupted = False
         #: Resolved when the executor ends or a halt stops it.
@@ -48,6 +50,13 @@ class Run:
     def rouse(self, _: object = None) -> None:
         if not self.wake.done():
             self.wake.set_result(None)
+
+    def interrupt(self) -> None:
+        """Cancel the executor, once, before it can take another step."""
+        task, self.task = self.task, None
+        if task and task.cancel():
+            self.interrupted = True
+        self.rouse()
 
 
 class Runs:
@@ -72,7 +81,7 @@ class Runs:
                 by_loop.setdefault(run.wake.get_loop(), []).append(run)
         for loop, runs in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(_rouse_all, runs)
+                loop.call_soon_threadsafe(_interrupt_all, runs)
 
     def settle(self, run: Run, halt_id: str, *, ended: bool) -> None:
         """Count a stopped run, and whether its executor really ended."""
@@ -115,6 +124,6 @@ def checkpoint(context: Any = None) -> None:
             raise Halted(each.verdict.halt.id)
 
 
-def _rouse_all(runs: list[Run]) -> None:
+def _interrupt_all(runs: list[Run]) -> None:
     for run in runs:
-        run.rouse()
+        run.interrupt()

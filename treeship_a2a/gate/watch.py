@@ -1,4 +1,4 @@
-"""A gate's background threads: stopping tasks, following slow sources, and reporting itself."""
+"""A gate's background threads: standing by, following slow sources, and reporting itself."""
 
 import atexit
 import logging
@@ -15,6 +15,7 @@ from treeship_a2a.core.errors import TreeshipError
 from treeship_a2a.gate.freshness import Freshness
 from treeship_a2a.gate.presence import Presence
 from treeship_a2a.gate.recorder import Recorder
+from treeship_a2a.gate.rounds import ROUND, Rounds
 from treeship_a2a.gate.runs import Runs
 from treeship_a2a.gate.view import View
 from treeship_a2a.store.forks import reset_in_children
@@ -22,14 +23,11 @@ from treeship_a2a.store.writer import Writer
 
 logger = logging.getLogger("treeship_a2a")
 
-#: Seconds between the threads' rounds. Each one takes the GIL from the requests, so they are as
-#: rare as their duties allow.
-_STOP_ROUND = 0.02
-_TREESHIP_ROUND = 0.04
-_TREESHIP_SEARCH_ROUND = 0.08
+#: Seconds that a thread rests while nothing calls for haste.
 _QUIET_ROUND = 0.25
-#: How old the view may grow before a thread reads it in a process with no time to spare.
-_SATURATED_PATIENCE = 0.1
+_TREESHIP_REST = 1.0
+#: The share of a core past which the process counts as busy, and is left to make its own rounds.
+_BUSY_SHARE = 0.8
 #: Seconds after a change to the halts for which reports follow the stopping of tasks closely.
 _EVENTFUL_FOR = 1.5
 
@@ -45,6 +43,7 @@ class Watch:
         self.runs = Runs()
         self.presence = Presence()
         self.recorder = Recorder(self.writer)
+        self.rounds = Rounds(view, freshness, self.runs, self.presence, self.recorder)
         #: False from when the gate is closed or collected until it is next used.
         self.is_wanted = True
         self._settings = settings
@@ -57,14 +56,13 @@ class Watch:
         #: The threads on duty. Each one ends when it is no longer listed.
         self._threads: list[threading.Thread] = []
         self._leaving: list[threading.Thread] = []
-        self._news = threading.Event()
-        self._recovery_due = self._eventful_until = 0.0
-        self._stopped_as_of = -1
-        self._settled_order: str | None = None
+        self._recovery_due = self._treeship_settles_at = 0.0
+        self._is_busy = False
 
     def after_fork(self) -> None:
-        for part in (self.view.halts, self.freshness, self.runs, self.presence, self.recorder):
+        for part in (self.freshness, self.runs, self.presence, self.recorder, self.rounds):
             part.after_fork()
+        self.view.halts.after_fork()
         self._reset_threads()
 
     def writer(self) -> Writer:
@@ -77,6 +75,8 @@ class Watch:
         if not self._threads:
             self._start()
         self.freshness.refresh()
+        if monotonic() >= self.rounds.due:
+            self.rounds.make()
 
     def dismiss_threads(self) -> None:
         self._leaving = self._threads or self._leaving
@@ -87,13 +87,14 @@ class Watch:
         """Record what is pending and leave the list of gates. The next check starts anew."""
         self.recorder.flush()
         self.dismiss_threads()
-        self._news.set()
+        self.rounds.halts_changed.set()
+        self.rounds.treeship_changed.set()
         for thread in self._leaving:
             thread.join(1.0)
 
     def _start(self) -> None:
         duties: dict[str, Callable[[], None]] = {
-            "stopper": partial(self._repeat, self._stop_round),
+            "standby": partial(self._repeat, self._stand_by),
             "treeship": partial(self._repeat, self._treeship_round),
             "ledger": self._keep_ledger,
         }
@@ -106,7 +107,7 @@ class Watch:
             self.view.refresh_treeship()
             logger.info("obeying the workspace at %s", self.view.location.path)
             freshness.read()
-            self._stop_covered_runs()
+            self.rounds.make()
             if isfinite(freshness.ledger_read_at):
                 self._report(force=True)
                 # An order given before we were listed waited for nobody, so look once more.
@@ -126,35 +127,22 @@ class Watch:
                 logger.exception("a round of the gate's watch failed")
                 time.sleep(1.0)
 
-    def _stop_round(self) -> None:
-        is_saturated, freshness = _sleep(_STOP_ROUND), self.freshness
-        if freshness.is_remote and not self.runs.active:
-            patience = 1.0  # no local file can give it anything to do
-        else:
-            # Requests keep a busy process's view fresh themselves.
-            patience = _SATURATED_PATIENCE if is_saturated else _STOP_ROUND / 2
-        if monotonic() > freshness.until + patience:
-            freshness.refresh()
-        self._stop_covered_runs()
-        self.recorder.release_overdue()
-        self.presence.take_in_callers()
-
-    def _stop_covered_runs(self) -> None:
-        halts, chain = self.view.halts, self.view.chain
-        with halts.lock:
-            version, order = halts.version, chain and chain.follower.last_order
-        state = version, order.id if order else None
-        if state != (self._stopped_as_of, self._settled_order):
-            self.runs.stop_covered(self.view.verdict)
-            self._eventful_until = monotonic() + _EVENTFUL_FOR
-            self._stopped_as_of, self._settled_order = state
-            self._news.set()
+    def _stand_by(self) -> None:
+        """Make the round if nobody else does, as in an idle process or under a blocked loop."""
+        began, used = monotonic(), time.process_time()
+        time.sleep(_QUIET_ROUND if self._is_busy else max(self.rounds.due - began, ROUND / 4))
+        self._is_busy = time.process_time() - used > _BUSY_SHARE * max(monotonic() - began, ROUND)
+        if self.is_wanted:
+            self.rounds.make_if_due()
 
     def _treeship_round(self) -> None:
-        if self.view.treeship.is_present:
-            time.sleep(_TREESHIP_ROUND)
-        elif _sleep(_TREESHIP_SEARCH_ROUND):
-            time.sleep(_QUIET_ROUND)
+        changed = self.rounds.treeship_changed
+        # A glance misses a record that is still being written, and a second change in one tick.
+        is_settling = monotonic() < self._treeship_settles_at
+        is_failing = self.view.treeship.name in self.view.problems
+        if changed.wait(2 * ROUND if is_settling or is_failing else _TREESHIP_REST):
+            changed.clear()
+            self._treeship_settles_at = monotonic() + _QUIET_ROUND
         self.view.refresh_treeship()
 
     def _keep_ledger(self) -> None:
@@ -170,16 +158,14 @@ class Watch:
         if chain is None:
             time.sleep(_QUIET_ROUND)
             return
-        order = chain.follower.last_order
-        is_eventful = monotonic() < self._eventful_until or (
-            order and order.id != self._settled_order
-        )
-        timeout = _STOP_ROUND if is_eventful else _QUIET_ROUND
+        rounds = self.rounds
+        timeout = ROUND if monotonic() < rounds.changed_at + _EVENTFUL_FOR else _QUIET_ROUND
         if not chain.ledger.remote:
-            self._news.wait(timeout)
-            self._news.clear()
+            rounds.halts_changed.wait(timeout)
+            rounds.halts_changed.clear()
         elif chain.ledger.wait_for_order(timeout) or monotonic() >= self.freshness.ledger_due:
             self.freshness.read_ledger()
+            rounds.stop_covered_runs()
         if not self.is_wanted:
             return
         if chain.follower.has_lost_records() and monotonic() >= self._recovery_due:
@@ -192,7 +178,7 @@ class Watch:
             **self._settings,
             "staleness": self.freshness.staleness if self.freshness.is_remote else 0.0,
             # Read before the counts, so that they include every task this order stopped.
-            "last_order": self._settled_order,
+            "last_order": self.rounds.settled_order,
             "outage": self.freshness.outage,
             "receipts_failing": self.recorder.failure,
             "running": len(self.runs.active),
@@ -206,13 +192,6 @@ class Watch:
                 pass  # any write first records a loss, if the write lock confirms one
             if pen.rows:
                 logger.error("the ledger lost records, as in a rollback: see %s", pen.rows[0].id)
-
-
-def _sleep(seconds: float) -> bool:
-    """Sleep, and say whether another thread was keeping the GIL on waking."""
-    due = monotonic() + seconds
-    time.sleep(seconds)
-    return monotonic() > due + 0.002
 
 
 @atexit.register

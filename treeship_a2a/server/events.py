@@ -27,6 +27,7 @@ class FencedQueue:
         return getattr(self.inner, name)
 
     async def enqueue_event(self, event: Any) -> None:
+        self._run.gate.watch.rounds.make_if_due()  # blocking steps keep the loop's timer waiting
         if self._run.verdict:
             # Between blocking steps this may be its only await, so the cancellation lands here.
             if not self._run.interrupted:

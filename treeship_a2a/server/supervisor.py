@@ -40,7 +40,7 @@ async def supervise(
         outer = None
     run, active = Run(gate, actors, outer), gate.watch.runs.active
     # Listed before the check, so that a new halt is seen by the one or the other.
-    active.add(run)
+    gate.watch.rounds.follow(run)
     try:
         verdict = gate.judge(actors, just_admitted=True)
         if (verdict or gate.freshness.outage) and await _reject(run, verdict, context, queue):
@@ -52,17 +52,17 @@ async def supervise(
         # A task of its own, so that an executor that will not end can be left behind.
         task = run.wake.get_loop().create_task(execute(context, fenced), context=variables)
         task.add_done_callback(run.rouse)
+        run.task = task
         cancellation = None
         try:
             await run.wake
         except asyncio.CancelledError as error:
             cancellation = error
             await _pass_on_cancellation(run, task)
-        if run.verdict and not (task.done() and fenced.has_final_answer()):
-            had_finished = task.done() and not run.interrupted
-            run.interrupted = True
-            _keep(task).cancel()
-            stopping = _stop(run, run.verdict, task, executor, context, fenced, had_finished)
+        had_finished = task.done() and not run.interrupted
+        if run.verdict and not (had_finished and fenced.has_final_answer()):
+            run.interrupt()
+            stopping = _stop(run, run.verdict, _keep(task), executor, context, fenced, had_finished)
             stop = _keep(asyncio.create_task(stopping))
             # A halted caller may still cancel its task, which must not call off the stop.
             while not stop.done():

@@ -1,8 +1,6 @@
 """The halts of real Treeship workspaces, read in place and never written."""
 
-import json
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,15 +8,16 @@ from typing import Any
 from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.core.halts import Halt, HaltSet, text_or_none
 from treeship_a2a.sources.treeship_formats import (
-    MAX_FILE_BYTES,
     Layout,
     config_candidates,
+    latest_record_ids,
+    marked_halt_ids,
     parse_envelope,
     read_layout,
     read_trusted_keys,
 )
 from treeship_a2a.sources.treeship_store import Store
-from treeship_a2a.store.files import WatchedPath, read_limited, stamp_of
+from treeship_a2a.store.files import WatchedPath, stamp_of
 
 TREESHIP = "treeship"
 
@@ -32,10 +31,16 @@ class TreeshipSource:
         self._layouts: dict[str, tuple[Layout, list[WatchedPath]]] = {}
         #: By storage directory. A workspace once found is followed from then on.
         self._ships: dict[Path, _Ship] = {}
+        self._configs = [config for group in self._candidates for config in group]
+        self._directories: list[str] = []
 
-    @property
-    def is_present(self) -> bool:
-        return bool(self._ships)
+    def glance(self) -> object:
+        """A value that changes when a workspace appears or gets a record. Safe from any thread."""
+        try:
+            found = [os.access(config, os.F_OK) for config in self._configs]
+            return found, [stamp_of(directory) for directory in self._directories]
+        except OSError:
+            return None
 
     def refresh(self, halts: HaltSet) -> None:
         """Read every workspace that can be read, then raise for the first that cannot."""
@@ -68,6 +73,9 @@ class TreeshipSource:
         if layout.storage not in self._ships:
             self._ships[layout.storage] = _Ship(Store(layout.storage, self._workspace))
         self._ships[layout.storage].follow(layout)
+        self._directories = [
+            str(path) for ship in self._ships.values() for path in ship.directories
+        ]
 
 
 class _Ship:
@@ -81,6 +89,10 @@ class _Ship:
         self._halts: dict[str, Halt] = {}
         self._lifted: set[str] = set()
 
+    @property
+    def directories(self) -> list[Path]:
+        return [self._store.directory, *self._marker_directories]
+
     def follow(self, layout: Layout) -> None:
         for config in layout.configs:
             directory = config.parent / "halts"
@@ -88,14 +100,15 @@ class _Ship:
         self._manifests.setdefault(layout.keys, WatchedPath(layout.keys / "manifest.json"))
 
     def refresh(self, halts: HaltSet) -> None:
-        # A marker is only a hint: a new or rewritten one names a halt's record, and a removed
-        # one follows a lift. Halts are applied before the slower listing.
-        changed = [w.path for w in self._marker_directories.values() if w.needs_reading()]
-        for directory in self._marker_directories if self._store.has_changed() else changed:
-            for halt_id in _hinted_ids(directory) - self._halts.keys():
-                self._store.read(halt_id + ".json")
-        self._judge(halts)
-        self._store.refresh(urgent=bool(changed))
+        markers_changed = [w for w in self._marker_directories.values() if w.needs_reading()]
+        if self._store.has_changed() or markers_changed:
+            # Unsigned hints say which records to read first, as listing a large store is slow.
+            hinted = latest_record_ids(self._store.directory)
+            hinted.update(*map(marked_halt_ids, self._marker_directories))
+            for record_id in hinted - self._halts.keys():
+                self._store.read(record_id + ".json")
+            self._judge(halts)
+        self._store.refresh(urgent=bool(markers_changed))
         self._judge(halts)
         self._store.save()
 
@@ -148,13 +161,3 @@ class _Ship:
 def _is_there(config: str) -> bool:
     """Raises for a `.treeship` that exists and cannot be entered, as it may hold a halt."""
     return os.access(os.path.dirname(config), os.F_OK) and stamp_of(config) is not None
-
-
-def _hinted_ids(directory: Path) -> set[str]:
-    ids = set()
-    for file in directory.glob("*.json"):
-        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-            halt_id = json.loads(read_limited(file, MAX_FILE_BYTES))["halt"]
-            if re.fullmatch("art_[0-9a-f]{32}", halt_id):
-                ids.add(halt_id)
-    return ids

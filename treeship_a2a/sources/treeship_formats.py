@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from binascii import a2b_base64
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +12,13 @@ from typing import Any, NamedTuple
 from treeship_a2a.core.ed25519 import is_signed_by
 from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.core.records import HALT, record_id
-from treeship_a2a.store.files import home_directory, read_limited
+from treeship_a2a.store.files import home_directory, read_limited, read_tail
 
 RECEIPT_TYPE = "application/vnd.treeship.receipt.v1+json"
 MAX_FILE_BYTES = 16 << 20
 _MAX_HOPS = 5
-_URL_ALPHABET = str.maketrans("-_", "+/")
+_RECORD_ID = "art_[0-9a-f]{32}"
+_INDEX_TAIL_BYTES = 2048
 
 
 class Layout(NamedTuple):
@@ -107,7 +110,27 @@ def read_trusted_keys(directory: Path) -> dict[str, bytes]:
         raise WorkspaceError(f"Treeship's keys in {directory} are not in a known format") from None
 
 
-def read_record(file: Path) -> dict[str, Any]:
+def marked_halt_ids(directory: Path) -> set[str]:
+    """The halts that the markers in `directory` name."""
+    ids = set()
+    for file in directory.glob("*.json"):
+        with suppress(OSError, InvalidRecord, LookupError, TypeError):
+            halt_id = _load_json(read_limited(file, MAX_FILE_BYTES))["halt"]
+            if re.fullmatch(_RECORD_ID, halt_id):
+                ids.add(halt_id)
+    return ids
+
+
+def latest_record_ids(storage: Path) -> set[str]:
+    """The records named at the end of `index.json`, which lists them oldest first."""
+    try:
+        tail = read_tail(storage / "index.json", _INDEX_TAIL_BYTES)
+    except OSError:
+        return set()
+    return set(re.findall(_RECORD_ID, tail.decode(errors="replace")))
+
+
+def read_record(file: str) -> dict[str, Any]:
     """The envelope of a record file, as JSON. Raises OSError or InvalidRecord."""
     match _load_json(read_limited(file, MAX_FILE_BYTES)):
         case {"envelope": dict(envelope)}:
@@ -124,7 +147,7 @@ def parse_envelope(fields: dict[str, Any]) -> Envelope:
 
 
 def _unbase64(text: str) -> bytes:
-    return a2b_base64(text.translate(_URL_ALPHABET) + "==")
+    return a2b_base64(text.replace("-", "+").replace("_", "/") + "==")
 
 
 def _load_json(data: bytes) -> Any:

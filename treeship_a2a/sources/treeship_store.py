@@ -32,7 +32,8 @@ class Store:
         self._read_names: set[str] | None = None
         #: Files that could not be parsed, as a record being rewritten cannot.
         self._unparsed: dict[str, WatchedPath] = {}
-        self._unsaved: list[Stamp | None] = []
+        #: The stamp to save with the index, once a listing has left it out of date.
+        self._unsaved: Stamp | tuple[()] | None = None
         self._listing_owed = False
         self._next_listing = 0.0
         self._load_index()
@@ -53,7 +54,7 @@ class Store:
 
     def read(self, name: str) -> None:
         try:
-            fields = read_record(self.directory / name)
+            fields = read_record(f"{self.directory}/{name}")
             if parse_envelope(fields).order():
                 self.candidates[sha256(json.dumps(fields).encode()).hexdigest()] = fields
         except FileNotFoundError:
@@ -77,15 +78,16 @@ class Store:
             self.read(name)
             known.add(name)
             if number % _SAVE_EVERY == 0:
-                self._save_index(None)
+                self._save_index(())
         settled = stamp is not None and time.time() - stamp[2] / 1e9 > COARSEST_TICK
         if settled or len(self.candidates) > found or len(fresh) > 100:
-            self._unsaved = [stamp if settled else None]
+            self._unsaved = stamp if stamp and settled else ()
 
     def save(self) -> None:
         """Update the index after a listing. Apart from it, so that orders take effect first."""
-        if self._unsaved:
-            self._save_index(self._unsaved.pop())
+        if self._unsaved is not None:
+            self._save_index(self._unsaved)
+            self._unsaved = None
 
     def _known_names(self) -> set[str]:
         if self._read_names is None:
@@ -111,8 +113,8 @@ class Store:
                 return tuple(stamp)
         raise ValueError("not an index")
 
-    def _save_index(self, stamp: tuple[int, ...] | None) -> None:
-        header = {"stamp": stamp or (), "orders": self.candidates, "unparsed": [*self._unparsed]}
+    def _save_index(self, stamp: tuple[int, ...]) -> None:
+        header = {"stamp": stamp, "orders": self.candidates, "unparsed": [*self._unparsed]}
         text = "\n".join([json.dumps(header), *self._known_names()])
         with suppress(OSError):
             write_atomically(self._index, text.encode(), durable=False)

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 Stamp = tuple[int, int, int, int]
@@ -61,17 +62,26 @@ class WatchedPath:
         self._reread_at = [0.0]
 
 
-def read_limited(path: Path, limit: int) -> bytes:
+def read_limited(path: Path | str, limit: int) -> bytes:
     """A regular file's bytes. Raises OSError for anything else, or past `limit`."""
-    # Without O_NONBLOCK, opening a named pipe would hang the reader.
-    flag = getattr(os, "O_NONBLOCK", 0)
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | flag)) as file:
+    with FileIO(path, opener=_open_at_once) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise OSError("it is not a regular file")
         if status.st_size > limit:
             raise OSError(f"it is larger than {limit} bytes")
-        return file.read()
+        return file.readall()
+
+
+def read_tail(path: Path, size: int) -> bytes:
+    with FileIO(path, opener=_open_at_once) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+        return file.read(size)
+
+
+def _open_at_once(name: str, flags: int) -> int:
+    # Without O_NONBLOCK, opening a named pipe would hang the reader.
+    return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
