@@ -23,7 +23,7 @@ from treeship_a2a.core.records import decode_record
 from treeship_a2a.core.refusals import Refusal
 from treeship_a2a.gate.signing import sign_refusals
 from treeship_a2a.store.packages import read_records
-from treeship_a2a.store.writer import Pen, genesis
+from treeship_a2a.store.pen import Pen, genesis
 
 CRAWLER = "agent://crawler"
 HOSTILE = '<script>document.title="pwned"</script><img src=x onerror=alert(1)>'

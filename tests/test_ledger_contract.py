@@ -5,12 +5,12 @@ import signal
 import pytest
 from support.clients import as_user, outcome, post
 from support.commands import eventually, output_of, python
-from support.ledgers import records, refuse
+from support.ledgers import records, refuse, row_of
 
 from treeship_a2a import Gate
 from treeship_a2a.control import fleet
 from treeship_a2a.core.errors import WorkspaceError
-from treeship_a2a.store.ledger import Search, row_of
+from treeship_a2a.store.ledger import Search
 
 CRAWLER = "agent://crawler"
 

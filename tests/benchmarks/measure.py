@@ -82,14 +82,17 @@ def add_refusals(workspace, count, actors=50):
     """Real receipts as the middleware writes them, past any budget."""
     halt = workspace.halt("agent://flood/*")
     applied = workspace.chain.halts.applied
+
+    def content(number):
+        who = Actors((f"agent://flood/{number % actors}",))
+        verdict = Verdict(halt, who.caller[0], "authenticated", who, "task", applied, 0)
+        ids = {"message_id": f"{number:036}", "request_digest": f"sha256:{number:064}"}
+        refusal = Refusal(verdict, "admission", ids)
+        return refusal.payload(), refusal.meta(), time.time()
+
     for start in range(0, count, 5000):
         with workspace.writer.appending("refuse") as pen:
-            for number in range(start, min(count, start + 5000)):
-                who = Actors((f"agent://flood/{number % actors}",))
-                verdict = Verdict(halt, who.caller[0], "authenticated", who, "task", applied, 0)
-                ids = {"message_id": f"{number:036}", "request_digest": f"sha256:{number:064}"}
-                refusal = Refusal(verdict, "admission", ids)
-                pen.add("blocked.v1", refusal.payload(), refusal.meta())
+            pen.add_many("blocked.v1", map(content, range(start, min(count, start + 5000))))
     workspace.lift(halt.actor)
 
 

@@ -10,8 +10,8 @@ from support.commands import output_of, python
 from treeship_a2a import Gate, Halted
 from treeship_a2a.control.verify import verify_ledger
 from treeship_a2a.core.ed25519 import SigningKey
-from treeship_a2a.core.records import decode_record, sign_record
-from treeship_a2a.store.ledger import Search, row_of
+from treeship_a2a.core.records import decode_record, encode_body, sign_body
+from treeship_a2a.store.ledger import Row, Search, searchable_columns
 
 
 def records(workspace, kind=None):
@@ -56,6 +56,14 @@ def sql(workspace, statement, *parameters):
 
 def new_key():
     return SigningKey(os.urandom(32))
+
+
+def sign_record(key, fields):
+    return decode_record(sign_body(key, encode_body(key.id, fields)))
+
+
+def row_of(record):
+    return Row(*searchable_columns(record.id, record._asdict()), record.encode())
 
 
 def forge(workspace, key, kind, payload, meta=None, /, *, store=True, **overrides):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from treeship_a2a.core.errors import InvalidInput, InvalidRecord
-from treeship_a2a.core.records import ORDER_KINDS, decode_record, to_json
+from treeship_a2a.core.records import ORDER_KINDS, decode_record, to_json, with_credentials
 from treeship_a2a.core.text import to_base64url
 from treeship_a2a.core.times import format_time, parse_duration, parse_time
 from treeship_a2a.store.chain import Chain
@@ -32,7 +32,7 @@ def describe_row(chain: Chain, row: Row) -> dict[str, Any]:
         "kid": record.kid,
         "payload": to_json(record.payload),
         "meta": to_json(record.meta),
-        "record": to_base64url(record.encode(credentials) if credentials else row.record),
+        "record": to_base64url(with_credentials(row.record, credentials)),
     }
 
 

@@ -11,7 +11,7 @@ from treeship_a2a.core.keyring import RIGHTS, Key, Keyring
 from treeship_a2a.core.records import KEY
 from treeship_a2a.store.files import sync_directory
 from treeship_a2a.store.keyfile import create_key, successor_file
-from treeship_a2a.store.writer import Pen
+from treeship_a2a.store.pen import Pen
 
 ROLES = {
     "gate": ("refuse",),

@@ -4,7 +4,7 @@ import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent import futures
 from contextlib import ExitStack
 from io import BytesIO
 from typing import Any, BinaryIO
@@ -33,8 +33,8 @@ Outcome = dict[str, Any]
 #: Told how many records have been checked so far.
 Progress = Callable[[int], None]
 
-_BATCH_RECORDS = 1000
-_BATCH_BYTES = 1 << 20
+_BATCH_RECORDS = 2000
+_BATCH_BYTES = 2 << 20
 _UNPINNED = "the signer is unproven: give the workspace's root public key with --key"
 _LIMITS = (
     "that work which passed no gate was stopped, or that a gate recorded every refusal; "
@@ -108,7 +108,7 @@ def _examine_in_parallel(
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    pending: deque[Future[list[Stretch | Single]]] = deque()
+    pending: deque[futures.Future[list[Stretch | Single]]] = deque()
     pool = None
     with ExitStack() as stack:
         try:
@@ -120,7 +120,7 @@ def _examine_in_parallel(
                     continue
                 if pool is None:
                     # Windows allows 61. Workers make no cycles, so collecting is wasted.
-                    pool = ProcessPoolExecutor(min(cores, 61), initializer=gc.disable)
+                    pool = futures.ProcessPoolExecutor(min(cores, 61), initializer=gc.disable)
                     stack.callback(pool.shutdown, cancel_futures=True)
                 pending.append(pool.submit(examine, batch, keys))
                 if len(pending) > 2 * cores:

@@ -17,8 +17,12 @@ HALT, BLOCKED, KEY, SESSION = "halt.v1", "blocked.v1", "key.v1", "session.v1"
 #: The kinds that `prev_order` links together.
 ORDER_KINDS = frozenset({HALT, KEY, SESSION})
 MAX_RECORD_BYTES = 4 << 20
+SEQ_LIMIT = 1 << 63
 SIGN1_TAG = b"\xd2"
+#: The signature, and the two bytes that give its length.
+AFTER_BODY_BYTES = SIGNATURE_SIZE + 2
 
+_BEFORE_HEADER, _BEFORE_BODY = SIGN1_TAG + b"\x84", b"\xa0"
 _MAX_DEPTH = 16
 _MAX_HEADER_BYTES = 256
 _ALG_LABEL, _CRIT_LABEL, _KID_LABEL, _EDDSA = 1, 2, 4, -8
@@ -56,8 +60,7 @@ class Record(NamedTuple):
         return self.payload.get("action")
 
     def encode(self, credentials: Sequence[bytes] = ()) -> bytes:
-        unprotected = {_CREDENTIALS_LABEL: credentials} if credentials else {}
-        return SIGN1_TAG + cbor2.dumps([self.protected, unprotected, self.body, self.signature])
+        return _envelope(self.protected, self.body, self.signature, credentials)
 
     def is_signed_by(self, public: bytes) -> bool:
         return is_signed_by(public, _to_be_signed(self.protected, self.body), self.signature)
@@ -73,14 +76,26 @@ def record_id(digest: bytes) -> str:
     return "art_" + digest[:16].hex()
 
 
-def sign_record(key: SigningKey, fields: dict[str, Any]) -> Record:
-    """Sign `fields`, which hold every key of a record but `type` and `kid`."""
-    fields = {"type": RECORD_TYPE, "kid": key.id, **fields}
-    body = cbor2.dumps(_with_sorted_keys(fields))
+def encode_body(kid: str, fields: dict[str, Any]) -> bytes:
+    """The bytes to sign for `fields`, which hold every key of a record but `type` and `kid`."""
+    body = cbor2.dumps(_with_sorted_keys({"type": RECORD_TYPE, "kid": kid, **fields}))
     if len(body) > MAX_RECORD_BYTES - _MAX_HEADER_BYTES:
         raise InvalidInput(f"a record holds at most {MAX_RECORD_BYTES >> 20} MiB")
+    return body
+
+
+def sign_body(key: SigningKey, body: bytes) -> bytes:
+    """The whole record, as the ledger holds it."""
     protected = _protected_header(key.id)
-    return _assemble(fields, protected, body, key.sign(_to_be_signed(protected, body)), ())
+    return _envelope(protected, body, key.sign(_to_be_signed(protected, body)))
+
+
+def with_credentials(data: bytes, credentials: Sequence[bytes]) -> bytes:
+    """A record that we signed or decoded, made to carry the grants that lead to its key."""
+    if not credentials:
+        return data
+    protected, _, body, signature = cbor2.loads(data[1:])
+    return _envelope(protected, body, signature, credentials)
 
 
 def decode_record(data: bytes) -> Record:
@@ -102,33 +117,36 @@ def decode_record(data: bytes) -> Record:
     credentials = unprotected.get(_CREDENTIALS_LABEL, ())
     if unprotected and not is_list_of(credentials, bytes):
         raise InvalidRecord("its unprotected header holds something other than key records")
-    return _assemble(fields, protected, body, signature, credentials)
+    digest = sha256(body).digest()
+    parts = (fields.get("crit", ()), protected, body, signature, credentials)
+    return Record._make((record_id(digest), digest, *_signed_fields(fields), *parts))
 
 
 def record_length(buffer: bytes, offset: int) -> int | None:
     """The length of the record at `offset` in a package, or None if `buffer` ends first.
 
-    A stored record is a tag, an array, three byte strings and an empty map. Measuring that by
-    hand refuses a huge declared length before anything is read or built for it.
+    A stored record is a tag, an array, two byte strings around an empty map, and a signature.
+    Measuring that by hand refuses a huge declared length before anything is read for it.
     """
-    position = offset
     try:
-        for fixed in (SIGN1_TAG + b"\x84", b"\xa0", b""):
-            head = buffer[position + len(fixed)]
-            if not buffer.startswith(fixed, position) or not 0x40 <= head <= 0x5B:
-                raise InvalidRecord("it is not a record as a package holds them")
-            position += len(fixed) + 1
-            size = head - 0x40
-            if size >= 24:  # the length follows, in 1, 2, 4 or 8 bytes
-                width = 1 << (size - 24)
-                size = int.from_bytes(buffer[position : position + width])
-                position += width
-            if size > MAX_RECORD_BYTES:
-                raise InvalidRecord("it is larger than a record may be")
-            position += size
+        after_header = _end_of_string(buffer, offset, _BEFORE_HEADER)
+        end = _end_of_string(buffer, after_header, _BEFORE_BODY) + AFTER_BODY_BYTES
     except IndexError:
         return None
-    return position - offset if position <= len(buffer) else None
+    return end - offset if end <= len(buffer) else None
+
+
+def _end_of_string(buffer: bytes, position: int, before: bytes) -> int:
+    start = position + len(before) + 1
+    size = buffer[start - 1] - 0x40
+    if not (0 <= size <= 27 and buffer.startswith(before, position)):
+        raise InvalidRecord("it is not a record as a package holds them")
+    if size >= 24:  # the length follows, in 1, 2, 4 or 8 bytes
+        length_at, start = start, start + (1 << (size - 24))
+        size = int.from_bytes(buffer[length_at:start])
+    if size > MAX_RECORD_BYTES:
+        raise InvalidRecord("it is larger than a record may be")
+    return start + size
 
 
 def decode_text(text: str) -> Record:
@@ -163,26 +181,26 @@ def without_empty(fields: dict[str, Any]) -> dict[str, Any]:
 class _NoTags(dict[int, Callable[..., NoReturn]]):
     """Refuses every CBOR tag; cbor2 would compile patterns and build huge numbers for some."""
 
-    def __missing__(self, tag: int) -> Callable[..., NoReturn]:
-        return self._refuse
+    def __missing__(self, _tag: int) -> Callable[..., NoReturn]:
+        return _refuse_tag
 
-    @staticmethod
-    def _refuse(*_: object) -> NoReturn:
-        raise InvalidRecord("records hold no CBOR tags")
+
+def _refuse_tag(*_: object) -> NoReturn:
+    raise InvalidRecord("records hold no CBOR tags")
 
 
 #: Options under which cbor2 is safe on a stranger's bytes.
-STRICT_CBOR: dict[str, Any] = {
+_STRICT_CBOR: dict[str, Any] = {
     "semantic_decoders": _NoTags(),
     "max_depth": _MAX_DEPTH,
     "allow_duplicate_keys": False,
     "allow_indefinite": False,
     "strict_hashable_types": True,
 }
-_HEADER_CBOR = {**STRICT_CBOR, "strict_hashable_types": False}
+_HEADER_CBOR = {**_STRICT_CBOR, "strict_hashable_types": False}
 
 
-def _decode_cbor(data: bytes, options: dict[str, Any] = STRICT_CBOR) -> Any:
+def _decode_cbor(data: bytes, options: dict[str, Any] = _STRICT_CBOR) -> Any:
     try:
         value = cbor2.loads(data, **options)
     except cbor2.CBORError as error:
@@ -199,15 +217,16 @@ def _with_sorted_keys(value: Any) -> Any:
         return [_with_sorted_keys(item) for item in value]
     if type(value) is not dict:
         return value
-    return {
-        key: _with_sorted_keys(item) if type(item := value[key]) in _NESTED else item
-        for key in _key_order(tuple(value))
-    }
+    ordered = _sorted_blank(tuple(value)) | value
+    for key, item in value.items():
+        if type(item) in _NESTED:
+            ordered[key] = _with_sorted_keys(item)
+    return ordered
 
 
 @lru_cache(maxsize=256)
-def _key_order(keys: tuple[str, ...]) -> list[str]:
-    return sorted(keys, key=cbor2.dumps)
+def _sorted_blank(keys: tuple[str, ...]) -> dict[str, Any]:
+    return dict.fromkeys(sorted(keys, key=cbor2.dumps))
 
 
 def _check_fields(fields: Any) -> None:
@@ -221,7 +240,7 @@ def _check_fields(fields: Any) -> None:
         link = get(name, b"")
         if link is not None and (type(link) is not bytes or len(link) != 32):
             raise InvalidRecord(f"its `{name}` is not a digest")
-    if type(get("seq")) is not int or not 0 <= fields["seq"] < 1 << 63:
+    if type(get("seq")) is not int or not 0 <= fields["seq"] < SEQ_LIMIT:
         raise InvalidRecord("its `seq` is not a position")
     if type(get("payload")) is not dict or type(get("meta")) is not dict:
         raise InvalidRecord("its `payload` or `meta` is not a map")
@@ -229,16 +248,11 @@ def _check_fields(fields: Any) -> None:
         raise InvalidRecord("its `crit` is not a list of names")
 
 
-def _assemble(
-    fields: dict[str, Any],
-    protected: bytes,
-    body: bytes,
-    signature: bytes,
-    credentials: Sequence[bytes],
-) -> Record:
-    digest = sha256(body).digest()
-    parts = (fields.get("crit", ()), protected, body, signature, credentials)
-    return Record._make((record_id(digest), digest, *_signed_fields(fields), *parts))
+def _envelope(
+    protected: bytes, body: bytes, signature: bytes, credentials: Sequence[bytes] = ()
+) -> bytes:
+    unprotected = {_CREDENTIALS_LABEL: credentials} if credentials else {}
+    return SIGN1_TAG + cbor2.dumps([protected, unprotected, body, signature])
 
 
 @lru_cache(maxsize=64)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.errors import InvalidRecord
-from treeship_a2a.core.records import BLOCKED, Record, decode_record
+from treeship_a2a.core.records import BLOCKED, Record
+from treeship_a2a.core.templates import decode_batch
 
 
 class Case(NamedTuple):
@@ -76,9 +77,8 @@ class Stretch:
         if type(count) is not int or count < 1:
             raise InvalidRecord("it is not a well-formed refusal")
         seen = record.timestamp, record.seq, record.id
-        self.cases[case] = (
-            (tally[0], max(tally[1], seen), tally[2] + count) if tally else (seen, seen, count)
-        )
+        first, latest, total = tally or (seen, seen, 0)
+        self.cases[case] = first, seen if seen > latest else latest, total + count
         self.signers.setdefault(record.kid, record)
         if "count" in record.meta:
             self.summarised += count
@@ -97,7 +97,7 @@ class Single(NamedTuple):
 def examine(batch: Sequence[bytes], keys: dict[str, bytes]) -> list[Stretch | Single]:
     """Check the signatures in `batch` and fold its refusals into stretches."""
     # One pass for each kind of work: mixed, they push each other out of the processor's cache.
-    records = [_decode_or_none(data) for data in batch]
+    records = list(decode_batch(batch))
     signed = [bool(r and r.kid in keys and r.is_signed_by(keys[r.kid])) for r in records]
     items: list[Stretch | Single] = []
     stretch = None
@@ -119,10 +119,3 @@ def examine(batch: Sequence[bytes], keys: dict[str, bytes]) -> list[Stretch | Si
         stretch = None
         items.append(Single(data, is_signed))
     return items
-
-
-def _decode_or_none(data: bytes) -> Record | None:
-    try:
-        return decode_record(data)
-    except InvalidRecord:
-        return None

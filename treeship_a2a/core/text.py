@@ -27,7 +27,7 @@ def decode_saved_text(data: bytes) -> str:
 
 
 def to_base64url(data: bytes) -> str:
-    return binascii.b2a_base64(data, newline=False).translate(_TO_URL, b"=").decode()
+    return binascii.b2a_base64(data, newline=False).rstrip(b"=").translate(_TO_URL).decode()
 
 
 def from_base64url(text: str) -> bytes:

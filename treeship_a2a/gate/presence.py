@@ -13,7 +13,8 @@ from treeship_a2a.core.halts import principal
 from treeship_a2a.core.presence import HEARTBEAT, encode_report
 from treeship_a2a.core.text import clip, printable
 from treeship_a2a.core.times import format_time
-from treeship_a2a.store.writer import Writer, new_id
+from treeship_a2a.store.pen import new_id
+from treeship_a2a.store.writer import Writer
 
 logger = logging.getLogger("treeship_a2a")
 

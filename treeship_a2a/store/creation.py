@@ -4,16 +4,14 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from treeship_a2a.core.ed25519 import parse_public_key
 from treeship_a2a.core.errors import InvalidInput, NoWorkspace, WorkspaceError
 from treeship_a2a.store.chain import Chain, open_ledger
 from treeship_a2a.store.files import ensure_directory, give_to_directory_owner, sync_directory
 from treeship_a2a.store.keyfile import KeyFile, create_key
 from treeship_a2a.store.location import Config, Location, read_config, write_config
+from treeship_a2a.store.pen import genesis, new_id
 from treeship_a2a.store.sqlite import SqliteLedger
-from treeship_a2a.store.writer import genesis, new_id
 
 _LOCK_PATIENCE = 30
 
@@ -29,6 +27,8 @@ def ensure_workspace(location: Location, passphrase: str | None = None) -> bool:
 
 def create_workspace(location: Location, passphrase: str | None = None) -> bool:
     """Build it aside, then move it in with the config last: a crash leaves all or nothing."""
+    from filelock import FileLock, Timeout  # a tenth of any other command's time
+
     staging = location.path / ".creating"
     lock_file = location.path / ".creating.lock"
     try:

@@ -1,10 +1,6 @@
-"""Private keys, as PKCS#8 PEM."""
+"""Private keys, as PKCS#8 PEM. Only a command that uses one waits for cryptography to load."""
 
 from pathlib import Path
-
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.errors import WorkspaceError
@@ -13,6 +9,9 @@ from treeship_a2a.store.location import Location, setting
 
 
 def create_key(file: Path, passphrase: str | None = None) -> SigningKey:
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
     key = Ed25519PrivateKey.generate()
     protection: serialization.KeySerializationEncryption = (
         serialization.BestAvailableEncryption(passphrase.encode())
@@ -42,6 +41,10 @@ class KeyFile:
         return b"ENCRYPTED PRIVATE KEY" in self._read(None)
 
     def load(self, file: Path | None = None) -> SigningKey:
+        from cryptography.exceptions import UnsupportedAlgorithm
+        from cryptography.hazmat.primitives import serialization
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
         pem = self._read(file)
         name = "$TREESHIP_A2A_KEY" if self.location.key_text else self.location.key_file
         locked = b"ENCRYPTED PRIVATE KEY" in pem

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from treeship_a2a.core.actors import canonical
 from treeship_a2a.core.follower import Entry
-from treeship_a2a.core.records import Record
 from treeship_a2a.core.text import printable
 
 #: Runs one statement, written with `?` and the table name `records`, and returns its rows.
@@ -56,18 +55,19 @@ class GateRow(NamedTuple):
     age: float
 
 
-def row_of(record: Record) -> Row:
-    actor, stage = record.payload.get("actor"), record.meta.get("stage")
-    return Row(
-        record.seq,
-        record.id,
-        record.kind,
-        record.timestamp,
+def searchable_columns(record_id: str, fields: dict[str, Any]) -> tuple[Any, ...]:
+    """All of a record's row but the record itself."""
+    payload, meta = fields["payload"], fields["meta"]
+    actor, stage = payload.get("actor"), meta.get("stage")
+    return (
+        fields["seq"],
+        record_id,
+        fields["kind"],
+        fields["timestamp"],
         _searchable(actor) if isinstance(actor, str) else None,
-        record.payload.get("evidence_digest"),
+        payload.get("evidence_digest"),
         stage,
-        record.meta.get("count", 1) if stage else 0,
-        record.encode(),
+        meta.get("count", 1) if stage else 0,
     )
 
 

@@ -5,84 +5,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
 
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.errors import NoRight, WorkspaceError
-from treeship_a2a.core.follower import START, Entry, Follower
-from treeship_a2a.core.keyring import RIGHTS, Key
+from treeship_a2a.core.follower import START, Entry
+from treeship_a2a.core.keyring import Key
 from treeship_a2a.core.records import (
     KEY,
     MAX_RECORD_BYTES,
     ORDER_KINDS,
     SESSION,
-    Record,
     record_id,
-    sign_record,
     without_empty,
 )
-from treeship_a2a.core.times import format_time
 from treeship_a2a.store.chain import GLANCE_WINDOW, REUSE_WINDOW, Chain
 from treeship_a2a.store.keyfile import KeyFile, successor_file
-from treeship_a2a.store.ledger import Query, Row, row_of
-
-
-class Pen:
-    """Signs records one after another onto a head."""
-
-    def __init__(self, key: SigningKey, workspace: str, follower: Follower | None = None) -> None:
-        self.key = key
-        self.rows: list[Row] = []
-        self.orders: list[Record] = []
-        self.workspace = workspace
-        self.seq, self.head, _ = follower.tip if follower else START
-        self.prev_order = follower.prev_order if follower else None
-        self.session = follower.session.session if follower and follower.session else ""
-        self.query: Query | None = None
-
-    def add(
-        self, kind: str, payload: dict[str, Any], meta: dict[str, Any], at: float | None = None
-    ) -> Record:
-        fields = {
-            "kind": kind,
-            "workspace": self.workspace,
-            "seq": self.seq + 1,
-            "parent": self.head,
-            "prev_order": self.prev_order,
-            "session": self.session,
-            "timestamp": format_time(at or time.time()),
-            "system": "ship://" + self.workspace,
-            "payload": payload,
-            "meta": meta,
-        }
-        record = sign_record(self.key, fields)
-        self.rows.append(row_of(record))
-        self.seq, self.head = record.seq, record.digest
-        if kind in ORDER_KINDS:
-            self.prev_order = record.digest
-            self.orders.append(record)
-        return record
-
-    def grant(self, public: bytes, name: str, rights: list[str], by: str | None = None) -> Record:
-        payload = {"action": "grant", "public_key": public, "name": name, "rights": rights}
-        return self.add(KEY, payload, without_empty({"by": by}))
-
-    def start_session(self, name: str | None = None, session: str | None = None) -> Record:
-        self.session = session or new_id("ssn")
-        return self.add(SESSION, without_empty({"action": "start", "name": name}), {})
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{os.urandom(12).hex()}"
-
-
-def genesis(root: SigningKey, workspace: str) -> list[Row]:
-    """A new ledger's first records: the root's own key, and the first session."""
-    pen = Pen(root, workspace)
-    pen.session = new_id("ssn")
-    pen.grant(root.public, "root", list(RIGHTS))
-    pen.start_session(session=pen.session)
-    return pen.rows
+from treeship_a2a.store.pen import Pen
 
 
 class Writer:
