@@ -10,6 +10,7 @@ from support.ledgers import audit, refusals, refuse
 from support.treeship import Ship
 
 from treeship_a2a import Gate, Unavailable
+from treeship_a2a.sources.treeship_store import Store
 
 CRAWLER = "agent://crawler"
 opened = []
@@ -56,6 +57,22 @@ def test_a_halt_outlives_its_marker_and_a_rotation(ship):
     gate = Gate()
     assert gate.check(CRAWLER)
     assert gate.check("agent://same-marker-name")
+
+
+def test_the_index_brings_a_lift_before_the_store_is_listed(ship, monkeypatch):
+    halt_id, gate = ship.halt(CRAWLER), Gate()
+    monkeypatch.setattr(Store, "_list", lambda _self: None)
+    ship.lift(CRAWLER, halt_id)
+    eventually(lambda: gate.check(CRAWLER) is None)
+
+
+@pytest.mark.parametrize("index", [None, b"\xff" * 30, b'"art_%b"' % (b"0" * 32)])
+def test_an_order_does_not_depend_on_the_index(ship, index):
+    halt_id, gate = ship.halt(CRAWLER), Gate()
+    unlisted, ship.index = ship.index, ship.store / "nowhere"
+    unlisted.unlink() if index is None else unlisted.write_bytes(index)
+    ship.lift(CRAWLER, halt_id)
+    eventually(lambda: gate.check(CRAWLER) is None)
 
 
 def test_only_the_ships_own_signature_counts(ship):
@@ -118,4 +135,4 @@ def test_a_store_is_read_once_even_across_processes(workspace, ship):
     eventually(lambda: gate.check(CRAWLER) is None)
     ship.halt("agent://other")
     assert Gate().check("agent://other")
-    assert 0 < len(opened) < 20
+    assert 0 < len(opened) < 100

@@ -5,10 +5,10 @@ from functools import partial
 from itertools import count
 
 from benchmarks.agents import per_request, request, serving
-from benchmarks.measure import add_halts, compare, each_ledger, in_turns
+from benchmarks.measure import add_halts, each_ledger, in_turns, report, span
 
-#: Two runs of the very same server differ by a few percent, so several pairs are started.
-PAIRS = 2
+#: Two processes of the very same server differ by up to 5%, so many pairs are started.
+PAIRS = 9
 _names = count()
 
 
@@ -21,15 +21,15 @@ def refused(port):
 def one_pair(workspace):
     times = {}
     with serving(workspace) as guarded, serving(workspace, guarded=False) as bare:
-        for size, total in ((200, 128), (1_000_000, 16)):
+        for size, total, rounds in ((200, 64, 15), (1_000_000, 16, 3)):
             for method in ("SendMessage", "SendStreamingMessage"):
                 data = request("agent://caller", size, method)
                 loads = (
                     partial(per_request, s.port, data, total, b"done") for s in (guarded, bare)
                 )
-                times[f"admitted {method}, {size:,} B"] = in_turns(14, *loads)
-        served = partial(per_request, bare.port, request("agent://caller"), 448, b"done", 64)
-        times["refused SendMessage"] = in_turns(3, partial(refused, guarded.port), served)
+                times[f"admitted {method}, {size:,} B"] = in_turns(rounds, *loads)
+        served = partial(per_request, bare.port, request("agent://caller"), 256, b"done", 64)
+        times["refused SendMessage"] = in_turns(1, partial(refused, guarded.port), served)
     return times
 
 
@@ -38,5 +38,7 @@ def run(workspace):
         add_halts(each, ["agent://halted/*", *(f"agent://other-{n}" for n in range(20))])
         pairs = [one_pair(each) for _ in range(PAIRS)]
         for name in pairs[0]:
-            means = (statistics.mean(pair[name][side] for pair in pairs) for side in (0, 1))
-            compare(f"{ledger}, {name}", *means, faster=3 if "refused" in name else 0.95)
+            ratios = sorted(pair[name][1] / pair[name][0] for pair in pairs)
+            ratio, bare = statistics.median(ratios), statistics.median(p[name][1] for p in pairs)
+            figure = f"{ratio:.3f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}) its rate, of {span(bare)}"
+            report(f"{ledger}, {name}", figure, ratio >= (3 if "refused" in name else 0.95))

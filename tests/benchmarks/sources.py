@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import shutil
 import time
 from functools import partial
@@ -36,20 +37,26 @@ def treeship(workspace):
     time.sleep(2.1)
     report("Treeship, the first reading of 100,000 records", span(seconds(lambda: Gate().close())))
     compare("Treeship, the hook from then on", *beside_baseline(workspace), within=2.5)
+    time_orders(ship, "")
+    ship.index.unlink()
+    time_orders(ship, ", without its index.json")
+    ship.record("note.v1", {})
+    compare("Treeship, the hook while the store is changing", *beside_baseline(workspace))
+
+
+def time_orders(ship, variant):
     gate, halts, lifts = Gate(), [], []
     for _ in range(20):
-        time.sleep(0.31)
+        time.sleep(random.uniform(0.3, 0.4))
         halt_id = ship.halt("agent://a")
         halts.append(until(lambda: gate.check("agent://a")))
-        time.sleep(0.31)
+        time.sleep(random.uniform(0.3, 0.4))
         ship.lift("agent://a", halt_id)
         lifts.append(until(lambda: not gate.check("agent://a")))
     for name, delays in (("halt", halts), ("lift", lifts)):
         figure = f"median {span(sorted(delays)[10])}, worst of 20 {span(max(delays))}"
-        report(f"Treeship, a {name} takes effect", figure, max(delays) <= 0.1)
+        report(f"Treeship, a {name} takes effect{variant}", figure, max(delays) <= 0.1)
     gate.close()
-    ship.record("note.v1", {})
-    compare("Treeship, the hook while the store is changing", *beside_baseline(workspace))
 
 
 async def per_call(call):

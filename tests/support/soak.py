@@ -82,7 +82,7 @@ class Soak:
             text = http.post(url + path, json=body, headers=headers).text
         self.handed_out.update(re.findall(r'"treeship_receipt_id": ?"(\w+)"', text))
         refusal = re.search(r'"treeship_refusal": ?"(\w+)"', text)
-        self.answers[refusal[1] if refusal else "served" if text else "connection lost"] += 1
+        self.answers[refusal[1] if refusal else "served" if text else "no answer"] += 1
         with suppress(FileNotFoundError):
             (self.effects / name).unlink()
             self.admitted.append((actor, began, time.monotonic()))
@@ -146,12 +146,15 @@ class Soak:
             for actor, began, ended in self.admitted
         )
 
-    def run(self, rounds):
+    def memory(self):
+        return psutil.Process(self.workers[0].process.pid).memory_info().rss
+
+    def run(self, rounds, steady_rounds):
         old_copy = back_up(self.workspace, self.effects.with_name("old-copy"))
         self.workspace.halt(STANDING)
         self.halted.append((STANDING, time.monotonic(), inf))
         faults = [self.kill_a_worker, self.fill_the_disk, self.lock_the_ledger, self.step_the_clock]
-        memory = []
+        memory, steady_memory = [], []
         for _ in range(rounds):
             for fault in self.random.sample(faults, len(faults)):
                 with self.halt_of(self.random.choice([*ACTORS, "*"])):
@@ -161,7 +164,14 @@ class Soak:
                     with self.halt_of(self.random.choice([*ACTORS, "*"])):
                         self.let_traffic_pass(20)
                     self.let_traffic_pass(20)
-            memory.append(psutil.Process(self.workers[0].process.pid).memory_info().rss)
+            memory.append(self.memory())
+        # A gate keeps every order by design, so growth from anything else shows only without them.
+        with self.halt_of(ACTORS[0]):
+            for _ in range(steady_rounds):
+                for fault in self.random.sample(faults, len(faults)):
+                    fault()
+                    self.let_traffic_pass(500)
+                steady_memory.append(self.memory())
         handed_out = set(self.handed_out)
         counts = {
             "receipts handed out": len(handed_out),
@@ -171,17 +181,17 @@ class Soak:
         }
         with self.halt_of("*"):
             self.let_traffic_pass()
-        return {**counts, "memory after each round": memory}
+        return {**counts, "memory": {"with orders": memory, "with no new orders": steady_memory}}
 
 
-def soak(workspace, effects, *, seed, rounds, workers):
+def soak(workspace, effects, *, seed, rounds, workers, steady_rounds=0):
     state = Soak(workspace, effects, seed, workers)
     senders = [threading.Thread(target=state.send_traffic, args=(seed + n,)) for n in range(6)]
     with state.exits:
         for sender in senders:
             sender.start()
         try:
-            counts = state.run(rounds)
+            counts = state.run(rounds, steady_rounds)
         finally:
             state.done.set()
             for sender in senders:

@@ -3,6 +3,7 @@
 import json
 import os
 from base64 import urlsafe_b64encode
+from contextlib import suppress
 from hashlib import sha256
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -20,6 +21,8 @@ class Ship:
         self.store, self.markers = self.directory / "artifacts", self.directory / "halts"
         for name in ("artifacts", "halts", "keys"):
             (self.directory / name).mkdir(parents=True)
+        self.index = self.store / "index.json"
+        self.index.write_bytes(b'{"entries": []}')
         self.keys = {}
         self.default = self.add_key()
         self._save_manifest()
@@ -54,6 +57,7 @@ class Ship:
         envelope = {"payload": _text(body), "payloadType": RECEIPT, "signatures": [signature]}
         record_id = "art_" + sha256(signed).hexdigest()[:32]
         (self.store / f"{record_id}.json").write_text(json.dumps({"envelope": envelope}))
+        self._add_to_index(record_id)
         return record_id
 
     def halt(self, actor, key_id=None):
@@ -65,6 +69,12 @@ class Ship:
     def lift(self, actor, halt_id, key_id=None):
         self.record("halt.v1", {"action": "lift", "actor": actor, "halt": halt_id}, key_id)
         (self.markers / "marker.json").unlink(missing_ok=True)
+
+    def _add_to_index(self, record_id):
+        entry = json.dumps({"id": record_id, "payload_type": RECEIPT}, indent=2)
+        with suppress(FileNotFoundError), self.index.open("r+b") as index:
+            is_first = index.seek(-2, os.SEEK_END) < 20
+            index.write(f"{'' if is_first else ','}{entry}]}}".encode())
 
     def _save_key(self, key_id, **more):
         public = list(self.keys[key_id].public_key().public_bytes_raw())

@@ -78,7 +78,7 @@ class Stretch:
             raise InvalidRecord("it is not a well-formed refusal")
         seen = record.timestamp, record.seq, record.id
         first, latest, total = tally or (seen, seen, 0)
-        self.cases[case] = first, seen if seen > latest else latest, total + count
+        self.cases[case] = first, max(latest, seen), total + count
         self.signers.setdefault(record.kid, record)
         if "count" in record.meta:
             self.summarised += count

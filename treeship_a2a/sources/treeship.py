@@ -84,6 +84,7 @@ class _Ship:
         self._marker_directories: dict[Path, WatchedPath] = {}
         self._manifests: dict[Path, WatchedPath] = {}
         self._keys: dict[str, bytes] = {}
+        self._hints_followed: set[str] = set()
         self._verified: set[str] = set()
         self._judged = 0
         self._halts: dict[str, Halt] = {}
@@ -105,8 +106,10 @@ class _Ship:
             # Unsigned hints say which records to read first, as listing a large store is slow.
             hinted = latest_record_ids(self._store.directory)
             hinted.update(*map(marked_halt_ids, self._marker_directories))
-            for record_id in hinted - self._halts.keys():
-                self._store.read(record_id + ".json")
+            for record_id in hinted - self._hints_followed:
+                if self._store.read(record_id + ".json"):
+                    self._hints_followed.add(record_id)
+            self._hints_followed &= hinted
             self._judge(halts)
         self._store.refresh(urgent=bool(markers_changed))
         self._judge(halts)

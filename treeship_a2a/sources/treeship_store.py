@@ -52,19 +52,22 @@ class Store:
             self._list()
             self._listing_owed = False
 
-    def read(self, name: str) -> None:
+    def read(self, name: str) -> bool:
+        """Take in a record, and say whether it was there and whole."""
         try:
             fields = read_record(f"{self.directory}/{name}")
             if parse_envelope(fields).order():
                 self.candidates[sha256(json.dumps(fields).encode()).hexdigest()] = fields
         except FileNotFoundError:
-            pass
+            self._unparsed.pop(name, None)
+            return False
         except PermissionError:
             raise
         except (OSError, InvalidRecord):
             self._unparsed.setdefault(name, WatchedPath(self.directory / name))
-            return
+            return False
         self._unparsed.pop(name, None)
+        return True
 
     def _list(self) -> None:
         started = time.thread_time()

@@ -21,6 +21,8 @@ from treeship_a2a.store.ledger import Query
 SCHEMA_VERSION = 1
 #: Seconds to wait for a lock. Requests wait on `watch`, so its limit is short.
 _PATIENCE = {"write": 5.0, "browse": 5.0, "watch": 1.0}
+# Old pages are seldom read twice, so SQLite's usual 2 MB of cache for each connection is wasted.
+_SETTINGS = "PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA cache_size=-256"
 
 _databases: WeakValueDictionary[str, "Database"] = WeakValueDictionary()
 _registry_lock = threading.Lock()
@@ -146,7 +148,7 @@ class Database:
         )
         with ExitStack() as on_failure:
             on_failure.callback(connection.close)
-            connection.executescript("PRAGMA synchronous=FULL; PRAGMA fullfsync=ON")
+            connection.executescript(_SETTINGS)
             (version,) = connection.execute("PRAGMA user_version").fetchone()
             if version > SCHEMA_VERSION:
                 raise sqlite3.DatabaseError(f"it has format {version}; upgrade treeship-a2a")
