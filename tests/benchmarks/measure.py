@@ -18,13 +18,13 @@ def seconds(action):
     return time.perf_counter() - began
 
 
-def in_turns(rounds, *measurements):
+def in_turns(rounds, *measurements, summary=statistics.median):
     """The median of each measurement, taken in turns so that drift hits all alike."""
     samples = [[] for _ in measurements]
     for number in range(rounds):
         for index in range(len(measurements))[:: -1 if number % 2 else 1]:
             samples[index].append(measurements[index]())
-    return [statistics.median(each) for each in samples]
+    return [summary(each) for each in samples]
 
 
 def process_time(command, codes=(0,)):

@@ -27,7 +27,10 @@ def one_pair(workspace):
                 loads = (
                     partial(per_request, s.port, data, total, b"done") for s in (guarded, bare)
                 )
-                times[f"admitted {method}, {size:,} B"] = in_turns(rounds, *loads)
+                # Averaged, so that the garbage collector's rare pauses count.
+                times[f"admitted {method}, {size:,} B"] = in_turns(
+                    rounds, *loads, summary=statistics.mean
+                )
         served = partial(per_request, bare.port, request("agent://caller"), 256, b"done", 64)
         times["refused SendMessage"] = in_turns(1, partial(refused, guarded.port), served)
     return times

@@ -17,6 +17,7 @@ from treeship_a2a.tools.hook import run_hook
 from treeship_a2a.tools.once import explain, sign_refusal
 
 _HOSTS = ("claude-code", "codex")
+_HOOK_OPTIONS = ("actor", "workspace", "key_file")
 
 
 @click.command()
@@ -64,13 +65,9 @@ def hook(context: click.Context, /, **_: object) -> None:
     when the actor is halted or the check cannot run.
     """
     if context.invoked_subcommand is None:
-        given = {
-            name: context.params[name] or context.find_root().params.get(name) for name in _HOOK
-        }
+        outer = context.find_root().params
+        given = {name: context.params[name] or outer.get(name) for name in _HOOK_OPTIONS}
         run_hook([f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value])
-
-
-_HOOK = ("actor", "workspace", "key_file")
 
 
 def _project_option(function: Command) -> Command:

@@ -58,24 +58,19 @@ class Freshness:
         return chain is not None and chain.ledger.remote
 
     def refresh(self) -> None:
-        if not self._holds():
-            self.read()
-
-    def _holds(self) -> bool:
-        """Whether the view is current, as far as a glance can tell.
+        """Read the view again, unless a glance shows that it is current.
 
         Nobody waits after touching a halt file, so those are looked at every time.
         """
         now = monotonic()
         if self._glance_at_files() != self._files_seen:
-            return False
-        if now < self.until:
+            self.read()
+        elif now < self.until:
             self.looks_left = max(self.looks_left - 1, 0)
-            return True
-        if now < self._glance_until and self._glance_at_ledger() == self._ledger_seen:
+        elif now < self._glance_until and self._glance_at_ledger() == self._ledger_seen:
             self.until, self.looks_left = min(now + REUSE_WINDOW, self._glance_until), _LOOKS
-            return True
-        return False
+        else:
+            self.read()
 
     def read(self) -> None:
         """Read the local sources. Never waits on a network."""

@@ -82,12 +82,15 @@ class Guard:
         call, execute = context.call_context, self._execute
         admissions = admissions_of(call)
         innermost = admissions[-1] if admissions else None
-        duties: list[tuple[Gate, Admission | None]] = [
-            (gate, each) for each in admissions if (gate := self.attached.get(each.gate_id))
-        ]
+        duties: list[tuple[Gate, Admission | None]] = []
+        for each in admissions:
+            if gate := self.attached.get(each.gate_id):
+                duties.append((gate, each))
         if not duties and self.latest:
-            duties = [(self.latest, innermost)]
-        for gate, admission in (*((gate, innermost) for gate in self.explicit.values()), *duties):
+            duties.append((self.latest, innermost))
+        for gate in reversed(self.explicit.values()):
+            duties.insert(0, (gate, innermost))
+        for gate, admission in duties:
             actors = actors_on_receipt(call, admission)
             if admission is innermost and innermost and innermost.has_credentials:
                 warn_if_credentials_went_unused(gate, innermost, actors)

@@ -76,6 +76,7 @@ async def supervise(
             raise cancellation
     finally:
         active.discard(run)
+        run.task = None  # the SDK keeps the context, and so the run, until it is collected
 
 
 async def _reject(run: Run, verdict: Verdict | None, context: Any, queue: Any) -> bool:
