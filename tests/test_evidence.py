@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 from io import BytesIO
+from itertools import count
+from types import SimpleNamespace
 
 import cbor2
 import pytest
@@ -15,6 +17,7 @@ from support.commands import COMMAND, ROOT, run
 from support.ledgers import audit, forge, halt_payload, own_key, records, refusals, refuse, sql
 
 from treeship_a2a import Gate, Workspace, verify_receipt
+from treeship_a2a.cli import evidence
 from treeship_a2a.control.report import render_report
 from treeship_a2a.control.verify import verify_file
 from treeship_a2a.core.actors import Actors
@@ -205,6 +208,12 @@ def test_a_long_file_is_checked_in_parallel_and_its_first_fault_named(workspace,
         json.loads(run("verify", tmp_path / "p", "--format=json").stdout)["fault"]["record"]
         == bad.id
     )
+
+
+def test_a_slow_verification_counts_its_records_on_stderr(package, cli, monkeypatch):
+    monkeypatch.setattr(evidence, "time", SimpleNamespace(monotonic=count(step=10).__next__))
+    result = cli("verify", package, "--format", "json")
+    assert f"checked {json.loads(result.stdout)['records']} records" in result.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap needs Linux")

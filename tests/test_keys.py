@@ -1,10 +1,13 @@
 """Keys with rights, rotation and retirement."""
 
 import json
+import os
 import shutil
+import subprocess
+from contextlib import suppress
 
 import pytest
-from support.commands import eventually
+from support.commands import COMMAND, eventually
 from support.ledgers import (
     audit,
     back_up,
@@ -83,6 +86,26 @@ def test_an_operators_key_has_a_passphrase_and_is_named_in_the_timeline(workspac
     cli(*order, env=right)
     assert "(key Ann)" in cli("verify").stdout
     assert "never overwritten" in cli("keys", "new", "--out", file, code=1).stderr
+
+
+def test_a_terminal_is_asked_for_the_passphrase_and_does_not_show_it(cli):
+    pty = pytest.importorskip("pty", reason="there are no pseudo-terminals here")
+    cli("init", "--passphrase", env={"TREESHIP_A2A_PASSPHRASE": "correct horse"})
+    ours, theirs = pty.openpty()
+    terminal = {"stdin": theirs, "stdout": theirs, "stderr": theirs, "start_new_session": True}
+    with subprocess.Popen([*COMMAND, "halt", CRAWLER], **terminal) as process:
+        os.close(theirs)
+        shown = b""
+        while not shown.endswith(b"Passphrase: ") and b"error" not in shown:
+            shown += os.read(ours, 1000)
+        os.write(ours, b"correct horse\n")
+        with suppress(OSError):  # how a terminal says that it has closed
+            while more := os.read(ours, 1000):
+                shown += more
+    os.close(ours)
+    assert process.returncode == 0, shown
+    assert b"correct horse" not in shown
+    assert [row["actor"] for row in cli.json("halt", "list")["halts"]] == [CRAWLER]
 
 
 def test_rotation_keeps_halts_receipts_and_running_gates(any_workspace, cli):

@@ -43,6 +43,18 @@ def replica(shared, database_url, cli, tmp_path):
     }
 
 
+def test_an_append_does_not_scan_a_ledger_that_has_grown(shared):
+    shared.halt("*")
+    scanned = "SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'treeship_records'"
+    for _ in range(12):  # the database settles on a plan after five uses
+        with shared.writer.appending("refuse") as pen:
+            pen.add_many("blocked.v1", [({}, {}, 0)] * 300)
+    with shared.chain.ledger.transaction() as transaction:
+        before = transaction.query(scanned, ())
+        transaction.insert([pen.rows[-1]._replace(seq=pen.seq + 1)])
+        assert transaction.query(scanned, ()) == before
+
+
 def test_a_replica_needs_only_mounted_secrets_and_the_documented_grants(
     shared, replica, spawn, effects, cli, tmp_path, database_url
 ):

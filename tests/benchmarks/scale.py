@@ -102,8 +102,10 @@ def measure(ledger, large, empty):
         else:
             compare(f"{ledger}, {name}", *times)
     (oldest,) = large.chain.ledger.page(Search(after_seq=10), 1)
-    report(f"{ledger}, show ID, the oldest", span(command("show", oldest.id)(large)))
-    report(f"{ledger}, log --actor, no match", span(command("log", "--actor", "nobody")(large)))
+    scans = {"show ID, the oldest": ("show", oldest.id), "log, no match": ("log", "--actor", "x")}
+    for name, words in scans.items():
+        times = (span(command(*words)(large)) for _ in range(2))
+        report(f"{ledger}, {name}", ", and again ".join(times))
     console(ledger, large)
 
 

@@ -143,7 +143,6 @@ class Workspace:
         """
         target, reason = parse_target(actor), checked_text("reason", reason)
         meta = {"by": operator_name(lifted_by)}
-        self.view.refresh()
         with self.writer.appending("lift") as pen:
             now = time.time()
             order = {"schema": HALT, "action": "lift", "issued_at": format_time(now, "seconds")}
@@ -161,8 +160,7 @@ class Workspace:
         for lift in lifts:
             self.chain.markers.remove(lift.payload["halt"])
         archived = demerzel_marker.archive_marker() if target == EVERYONE else None
-        self.view.refresh_files()
-        self.view.refresh_ledger()
+        self.view.refresh()
         remaining = self.chain.halts.covering(target, time.time())
         if not lifts and not archived:
             raise OrderRejected(_nothing_to_lift(target, remaining))

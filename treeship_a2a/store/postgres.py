@@ -24,9 +24,10 @@ _SCHEMA = (
     )""",
 )
 # Or a role that may only insert could take the last position there is, and block every halt.
+# Its plan is kept, and one made for a nearly empty table would go on to scan a large one.
 _NO_JUMPS = """
     CREATE FUNCTION treeship_no_jumps() RETURNS trigger LANGUAGE plpgsql
-    SET search_path FROM CURRENT AS $$ BEGIN
+    SET search_path FROM CURRENT SET enable_seqscan = off AS $$ BEGIN
         IF (SELECT count(*) - 1 <> max(seq) - min(seq) OR min(seq) <> 0 AND NOT EXISTS (
             SELECT FROM treeship_records WHERE seq = (SELECT min(seq) - 1 FROM added)
         ) FROM added) THEN RAISE 'a record must directly follow another'; END IF;
