@@ -46,6 +46,29 @@ def test_a_weak_halt_never_blocks_one_that_reaches_further(workspace, cli, weak)
     assert workspace.halts() == []
 
 
+def test_resume_lifts_only_everyone_and_says_what_is_left(workspace, cli):
+    left, _ = workspace.halt(CRAWLER), workspace.halt("*")
+    assert "halt --lift ACTOR" in cli("resume", CRAWLER, code=2).stderr
+    assert len(workspace.halts()) == 2
+    assert "still standing: 1 halt of named actors" in cli("resume").stdout
+    assert workspace.halts() == [left]
+
+
+@pytest.mark.parametrize(
+    ("given", "value", "named"),
+    [
+        ("LEDGER", "postgresql://127.0.0.1:1/x", "$TREESHIP_A2A_ROOT"),
+        ("ROOT", "ed25519:" + "A" * 43, "$TREESHIP_A2A_LEDGER"),
+    ],
+)
+def test_half_of_a_replicas_settings_names_the_other_half(cli, given, value, named):
+    assert named in cli("check", code=1, env={f"TREESHIP_A2A_{given}": value}).stderr
+
+
+def test_a_path_given_as_the_key_fails_the_check(workspace, cli):
+    assert "_KEY_FILE" in cli("check", code=1, env={"TREESHIP_A2A_KEY": "gate.pem"}).stderr
+
+
 def test_a_lift_names_what_still_covers_the_actor(workspace, cli):
     others = [workspace.halt("agent://acme/*"), workspace.halt("*")]
     workspace.halt("agent://acme/a")

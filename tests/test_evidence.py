@@ -76,8 +76,9 @@ def test_the_signer_must_be_pinned(workspace, package, cli, tmp_path):
         "signer is unproven"
         in cli("verify", package, "--workspace", tmp_path / "no", code=1).stdout
     )
-    cli("verify", package, "--key", Workspace(tmp_path / "other").root_key, code=1)
-    cli("verify", "--key", Workspace(tmp_path / "other").root_key, code=1)
+    other = Workspace(tmp_path / "other").root_key
+    assert "another root key" in cli("verify", package, "--key", other, code=1).stdout
+    cli("verify", "--key", other, code=1)
 
 
 def test_changing_dropping_duplicating_or_swapping_any_record_fails(workspace, package):

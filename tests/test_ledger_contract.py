@@ -56,6 +56,8 @@ def test_halt_reports_by_host_what_it_stopped(any_workspace, spawn, effects, cli
     assert "west: 1 enforcing, 0 running tasks stopped" in output
     assert f"west (pid {west.process.pid}) cannot identify callers" in output
     assert "has seen" not in output
+    sparing = cli("halt", "agent://acme/*", "--exempt-agents", "acme/pager", "--wait").stdout
+    assert f"note: west (pid {west.process.pid}) cannot identify callers: there no" in sparing
     assert outcome(west.url, effects, as_user("crawler")) == "halted"
     typo = cli("halt", "agent://typo", "--expect-hosts", 3, "--timeout", 0.3, code=1).stdout
     assert "no gate has seen agent://typo" in typo

@@ -4,11 +4,13 @@ import asyncio
 import time
 
 import pytest
-from support.agent import Worker, guarded_app
+from starlette.applications import Starlette
+from support.agent import Worker, guarded_app, make_handler, make_routes
 from support.clients import connect, send, state_of
 from support.commands import eventually
 from support.ledgers import refusals
 
+from treeship_a2a import HaltMiddleware, checkpoint, guard_executor
 from treeship_a2a.gate.rounds import ROUND
 from treeship_a2a.gate.watch import Watch
 
@@ -50,3 +52,32 @@ async def test_blocking_steps_end_at_their_first_await(workspace, serve, effects
     monkeypatch.setattr(Worker, "yielding", yields_between_steps, raising=False)
     url = serve(guarded_app(effects))
     assert await steps_taken_after_a_halt_in_the_first("yielding job", workspace, url, effects) == 0
+
+
+@pytest.mark.parametrize("gates", [1, 2])
+@pytest.mark.parametrize("how", ["publishing", "checkpoint", "waiting"])
+async def test_a_halt_reaches_the_executor_once_so_that_it_can_clean_up(
+    workspace, serve, effects, how, gates
+):
+    class Tidy(Worker):
+        async def tidy(self, name, _context, updater):
+            try:
+                self.mark(f"{name}.1")
+                if how == "waiting":
+                    await self.released(name)
+                eventually((effects / f"{name}.go").exists)
+                checkpoint() if how == "checkpoint" else await updater.start_work()
+                self.mark(f"{name}.2")
+            finally:
+                for _ in range(20):
+                    await asyncio.sleep(0)
+                self.mark("tidied")
+
+    handler = make_handler(effects, Tidy(effects))
+    if gates == 2:
+        guard_executor(handler, agent="agent://inner")
+    app = Starlette(routes=make_routes(handler))
+    app.add_middleware(HaltMiddleware)
+    url = serve(app)
+    assert await steps_taken_after_a_halt_in_the_first("tidy job", workspace, url, effects) == 0
+    assert (effects / "tidied").exists()

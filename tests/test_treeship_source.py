@@ -10,6 +10,7 @@ from support.ledgers import audit, refusals, refuse
 from support.treeship import Ship
 
 from treeship_a2a import Gate, Unavailable
+from treeship_a2a.sources.treeship_formats import read_record
 from treeship_a2a.sources.treeship_store import Store
 
 CRAWLER = "agent://crawler"
@@ -73,6 +74,21 @@ def test_an_order_does_not_depend_on_the_index(ship, index):
     unlisted.unlink() if index is None else unlisted.write_bytes(index)
     ship.lift(CRAWLER, halt_id)
     eventually(lambda: gate.check(CRAWLER) is None)
+
+
+def test_an_unreadable_record_is_an_outage_that_hides_no_halt(ship, monkeypatch):
+    def read_unless_first(file):
+        if forbidden in file:
+            raise PermissionError(file)  # a mode would not stop root
+        return read_record(file)
+
+    forbidden = ship.record("note.v1", {})
+    halt_id = ship.halt(CRAWLER)
+    monkeypatch.setattr("treeship_a2a.sources.treeship_store.read_record", read_unless_first)
+    gate = Gate()
+    assert gate.check(CRAWLER).id == halt_id
+    with pytest.raises(Unavailable):
+        gate.check("agent://other")
 
 
 def test_only_the_ships_own_signature_counts(ship):

@@ -90,10 +90,6 @@ def fields(**values: object) -> list[str]:
     return [f"  {name + ':':<12}{value}" for name, value in values.items() if value or value == 0]
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def new_passphrase(wanted: bool) -> str | None:
     if not wanted:
         return None

@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 
 import click
 
-from treeship_a2a.cli.common import FAILED, Invocation, count, fields, invoked, shared_options
+from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked, shared_options
 from treeship_a2a.control.sessions import find_seal, list_sessions, package_records, seal_session
 from treeship_a2a.control.timeline import describe_event, headline
 from treeship_a2a.control.verify import Outcome, Progress, verify_file, verify_ledger
 from treeship_a2a.core.ed25519 import parse_public_key
 from treeship_a2a.core.errors import InvalidInput, NoWorkspace
 from treeship_a2a.core.records import Record
-from treeship_a2a.core.text import to_base64url
+from treeship_a2a.core.text import count, to_base64url
 from treeship_a2a.store.chain import Chain
 from treeship_a2a.store.location import read_config
 from treeship_a2a.store.packages import new_file
@@ -150,7 +150,7 @@ def _report_package(
     result = {
         "session": seal.session,
         "package": str(out.absolute()),
-        "records": seal.payload["count"] + 1,
+        "records": len(seal.payload.get("context", ())) + seal.payload["count"] + 1,
         "seal": seal.id,
     }
     as_text = to_base64url(seal.encode(chain.keyring.credentials(seal.kid)))

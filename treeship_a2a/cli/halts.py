@@ -7,15 +7,17 @@ from typing import Any
 
 import click
 
-from treeship_a2a.cli.common import FAILED, Command, Invocation, count, fields, invoked
+from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked
 from treeship_a2a.control.fleet import BRIEF_WAIT, Report
 from treeship_a2a.control.listing import list_halts
 from treeship_a2a.control.orders import give_halt, give_lift
 from treeship_a2a.control.status import read_status
 from treeship_a2a.core.actors import EVERYONE
-from treeship_a2a.core.errors import InvalidInput, NoWorkspace, WorkspaceError
+from treeship_a2a.core.errors import InvalidInput, NoRight, NoWorkspace, WorkspaceError
 from treeship_a2a.core.halts import SCOPES
 from treeship_a2a.core.presence import SHOWN_FOR
+from treeship_a2a.core.text import count
+from treeship_a2a.sources.demerzel import marker_path
 
 _LONG_WAIT = 10.0
 _EXEMPT = "--exempt-agents"
@@ -89,12 +91,14 @@ def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options:
         _halt(invocation, _one_actor(actors), waiting, terms)
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @click.option("--reason", help="Signed into the order.")
 @_wait_options
 @invoked
 def resume(invocation: Invocation, reason: str | None, **options: Any) -> None:
-    """Lift '*', and archive Demerzel's marker."""
+    """Lift '*', and archive Demerzel's marker. For one actor, use `halt --lift ACTOR`."""
+    if click.get_current_context().args:
+        raise click.UsageError("`resume` lifts '*' alone: for one actor, use `halt --lift ACTOR`")
     _lift(invocation, EVERYONE, _waiting(options), reason, None)
 
 
@@ -140,12 +144,13 @@ def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: An
         )
     except NoWorkspace:
         raise
-    except WorkspaceError as error:
+    except (WorkspaceError, NoRight) as error:
         stop_all = (
             f"To stop everyone on this host without it: touch {invocation.location.halt_file}"
         )
         raise WorkspaceError(f"{error}. {stop_all}") from None
     lines = ["actor halted", *_halt_fields(result), *fields(workspace=result["workspace"])]
+    lines += fields(demerzel=marker_path() if terms.get("demerzel") else None)
     _finish(invocation, result, lines, required=waiting["required"])
 
 
@@ -160,6 +165,8 @@ def _lift(
     lines += fields(**{name: result[name] for name in ("issued_at", "archived", "workspace")})
     for other in result["still_halted_by"]:
         lines.append(f"still halted by {other['halt']} on {other['actor']}: {other['to_end']}")
+    if actor == EVERYONE and (others := result["halts_standing"] - len(result["still_halted_by"])):
+        lines.append(f"still standing: {count(others, 'halt')} of named actors; see `halt list`")
     _finish(invocation, result, lines, required=waiting["required"])
 
 

@@ -124,7 +124,9 @@ async def _read_terms(request: Request, model: type[Terms]) -> Terms:
         raise InvalidInput("the request was cut short") from None
     except ValidationError as error:
         causes = (f"{'.'.join(map(str, e['loc'])) or 'body'}: {e['msg']}" for e in error.errors())
-        raise InvalidInput("; ".join(causes)[:1000]) from None
+        is_unread = request.method == "POST" and bool(request.query_params)
+        hint = " (with terms in the URL, the body is not read)" * is_unread
+        raise InvalidInput("; ".join(causes)[:1000] + hint) from None
 
 
 def _json(document: Document, status: int = 200, **headers: str) -> Response:

@@ -86,6 +86,8 @@ def _summary(
     unaccounted = [g for g in vanished if not g["confirmed"] and _may_be_working(g)]
     if unaccounted:
         notes.append(f"{_names(unaccounted)} vanished, and may still be doing work")
+    if unverified := [gate for gate in live if not gate["verified"]]:
+        notes.append(f"{_names(unverified)} cannot confirm without an enrolled key: see `status`")
     if hosts < expect_hosts:
         notes.append(f"{hosts} of the {expect_hosts} hosts expected have confirmed")
     tasks = {
@@ -122,6 +124,9 @@ def _notes(halt: Halt, gates: list[Report]) -> list[str]:
     admitting = [gate for gate in gates if gate["coverage"] == ["admission"]]
     if partial := [gate for gate in admitting if (gate["host"], gate["pid"]) not in by_hand]:
         notes.append(f"running tasks are not stopped by {_names(partial)} (admission only)")
+    blind = [g for g in gates if g["identity"] != "authenticated" and "admission" in g["coverage"]]
+    if halt.exempt and (refusing := [gate for gate in blind if gate not in exempt]):
+        notes.append(f"{_names(refusing)} cannot identify callers: there no caller is exempt")
     if halt.actor in (EVERYONE, ANONYMOUS):
         return notes
     named = HaltSet([halt])
@@ -131,15 +136,13 @@ def _notes(halt: Halt, gates: list[Report]) -> list[str]:
         spellings = (*uris_of(actor), *uris_of((actor or "").removeprefix("agent://")))
         return any(named.covering(spelling, 0) for spelling in spellings)
 
-    others = [gate for gate in gates if not covers(gate["agent"])]
-    seen = (caller["actor"] for gate in gates for caller in gate["callers"])
-    if others == gates and not any(map(covers, seen)):
+    seen = [gate["agent"] for gate in gates]
+    seen += [caller["actor"] for gate in gates for caller in gate["callers"]]
+    if not any(map(covers, seen)):
         notes.append(f"no gate has seen {halt.actor} lately: `status` lists the recent callers")
-    if blind := [
-        g for g in others if g["identity"] != "authenticated" and "admission" in g["coverage"]
-    ]:
+    if dodgeable := [gate for gate in blind if not covers(gate["agent"])]:
         notes.append(
-            f"{_names(blind)} cannot identify callers: there the halt binds only a caller "
+            f"{_names(dodgeable)} cannot identify callers: there the halt binds only a caller "
             "that names itself"
         )
     return notes

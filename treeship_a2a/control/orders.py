@@ -1,5 +1,6 @@
 """Giving an order and reporting its effect: recorded, enforced and tasks stopped, each apart."""
 
+import time
 from typing import Any
 
 from treeship_a2a.control.fleet import Report, await_gates
@@ -27,6 +28,7 @@ def give_lift(
         "still_halted_by": [
             {**halt.to_json(), "to_end": how_to_end(halt)} for halt in lifted.still_halted_by
         ],
+        "halts_standing": len(workspace.chain.halts.standing(time.time())),
         **_effect(workspace, lifted.lifts[-1].id if lifts else None, timeout, hosts),
     }
 

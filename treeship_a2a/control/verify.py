@@ -25,6 +25,7 @@ from treeship_a2a.core.records import (
 )
 from treeship_a2a.core.refusals import decode_receipt, verify_receipt
 from treeship_a2a.core.stretches import Single, Stretch, examine
+from treeship_a2a.core.text import count
 from treeship_a2a.store.chain import Chain
 from treeship_a2a.store.ledger import Search
 from treeship_a2a.store.packages import read_records
@@ -36,6 +37,10 @@ Progress = Callable[[int], None]
 _BATCH_RECORDS = 2000
 _BATCH_BYTES = 2 << 20
 _UNPINNED = "the signer is unproven: give the workspace's root public key with --key"
+_OTHER_ROOT = (
+    "The file starts from another root key: it is not this workspace's, or the key given is not "
+    "the `root` that `keys show` prints"
+)
 _LIMITS = (
     "that work which passed no gate was stopped, or that a gate recorded every refusal; "
     "times and operators' names are their signers' word"
@@ -51,10 +56,13 @@ def verify_file(file: BinaryIO, root: bytes | None, progress: Progress | None = 
         is_receipt = bool(head) and head[:1] != SIGN1_TAG
     if is_receipt:
         return _verify_one(head, root)
-    audit = Audit(Keyring(root or _claimed_root(head)), is_package=True)
+    claimed = _claimed_root(head)
+    audit = Audit(Keyring(root or claimed or bytes(KEY_SIZE)), is_package=True)
     fault = _run(audit, read_records(file, head), progress)
     if not fault and not root:
         fault = Fault(_UNPINNED)
+    elif fault and root and claimed not in (root, None):
+        fault.args = (f"{fault}. {_OTHER_ROOT}",)
     outcome = _outcome("package", audit, fault)
     if not fault:
         outcome["proven"].append(f"the seal closes {outcome['session']}: no record is missing")
@@ -147,14 +155,14 @@ def _batches(records: Iterable[bytes]) -> Iterator[list[bytes]]:
     yield batch
 
 
-def _claimed_root(head: bytes) -> bytes:
+def _claimed_root(head: bytes) -> bytes | None:
     """The key that a package says is its root, good only for checking it against itself."""
     try:
         first = decode_record(next(read_records(BytesIO(head)), b""))
     except InvalidRecord:
-        return bytes(KEY_SIZE)
+        return None
     public = first.payload.get("public_key")
-    return public if isinstance(public, bytes) else bytes(KEY_SIZE)
+    return public if isinstance(public, bytes) else None
 
 
 def _check_no_loss(chain: Chain, audit: Audit) -> None:
@@ -197,7 +205,6 @@ def _check_holds(chain: Chain, file: BinaryIO) -> Record:
 
 
 def _verify_one(data: bytes, root: bytes | None) -> Outcome:
-    outcome = _verdict("receipt", root, None)
     try:
         if root is None:
             decode_receipt(data)
@@ -205,6 +212,7 @@ def _verify_one(data: bytes, root: bytes | None) -> Outcome:
         receipt = verify_receipt(data, format_public_key(root))
     except InvalidRecord as error:
         return _verdict("receipt", root, Fault(f"not a valid package or receipt: {error}"))
+    outcome = _verdict("receipt", root, None)
     outcome["proven"].append(f"{receipt.kid}, enrolled under this root, signed the refusal")
     outcome["unproven"] += [
         "key retirement is unchecked: a receipt alone cannot show that its key was never retired",
@@ -244,16 +252,18 @@ def _outcome(subject: str, audit: Audit, fault: Fault | None) -> Outcome:
 
 def _caveats(audit: Audit) -> Iterator[str]:
     findings = audit.findings
-    for source, count in findings.attested.items():
-        yield f"{count} refusals cite a halt from {source}, attested by the gate alone"
+    for source, number in findings.attested.items():
+        refusals = count(number, "refusal")
+        yield f"the halt behind {refusals}: it is from {source}, attested by the gate alone"
     if findings.summarised:
-        yield f"{findings.summarised} refusals carried no receipt, and are only counted"
+        yield f"{count(findings.summarised, 'refusal')} with no receipt, known only as a count"
     if findings.ignored_cancellations:
-        yield f"that {findings.ignored_cancellations} tasks stopped: cancelling did not end them"
+        tasks = count(findings.ignored_cancellations, "task")
+        yield f"that {tasks} stopped, where cancelling did not end the executor"
     if findings.by_stage["running"]:
         yield "that the threads and subprocesses of cancelled tasks ended"
-    for what, count in findings.not_understood.items():
-        yield f"the meaning of {count} records, chained and signed: {what}"
+    for what, number in findings.not_understood.items():
+        yield f"the meaning of {count(number, 'record')}, chained and signed: {what}"
     for recovery in audit.recoveries:
         yield f"what was lost before record {recovery.seq}: the ledger had been rolled back"
     if audit.seal and audit.seal.payload.get("written_off"):

@@ -97,7 +97,10 @@ class Follower:
             genesis = decode_record(entries[0].data)
             self.book.keyring.signer_of(genesis, signature_checked=signature_checked)
         except InvalidRecord as error:
-            raise WorkspaceError(f"the ledger's first record cannot be trusted: {error}") from None
+            doubt = ". Is the root key in use its own?" * isinstance(error, UntrustedSigner)
+            raise WorkspaceError(
+                f"the ledger's first record cannot be trusted: {error}{doubt}"
+            ) from None
 
     def _take(self, entry: Entry, *, signature_checked: bool) -> bytes:
         record = None

@@ -21,6 +21,10 @@ def printable(value: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def decode_saved_text(data: bytes) -> str:
     """Text as an editor or a shell saved it, in any of the encodings that JSON allows."""
     return data.decode(json.detect_encoding(data), errors="replace")

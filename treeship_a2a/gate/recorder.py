@@ -84,7 +84,7 @@ class Recorder:
         return answer
 
     def release_overdue(self) -> None:
-        """Answer the callers of a writer that is stuck. Called on a timer, from another thread."""
+        """Answer the callers of a writer that is stuck. Each round of the gate calls this."""
         if not self._queue and not self._being_written:
             return
         patience = _PATIENCE_WHEN_FAILING if self.failure else _PATIENCE

@@ -34,7 +34,7 @@ class Run:
         #: The same task under another gate, when several guard it.
         self.outer = outer
         self.verdict: Verdict | None = None
-        #: The executor's own task, from its start until a halt has cancelled it.
+        #: The executor's own task, until the halt has been raised in it.
         self.task: asyncio.Task[None] | None = None
         #: Whether the executor has been told of the halt.
         self.interrupted = False
@@ -51,12 +51,18 @@ class Run:
         if not self.wake.done():
             self.wake.set_result(None)
 
-    def interrupt(self) -> None:
-        """Cancel the executor, once, before it can take another step."""
+    def cancel_once(self) -> None:
+        """Cancel the executor, unless the halt has reached it and it is cleaning up."""
         task, self.task = self.task, None
         if task and task.cancel():
             self.interrupted = True
-        self.rouse()
+
+    def note_raising(self) -> None:
+        """The halt is about to be raised in the calling code, which may be a helper or a thread."""
+        self.interrupted = True
+        with suppress(RuntimeError):  # a thread has no task
+            if (innermost := current_run.get()) and innermost.task is asyncio.current_task():
+                innermost.task = None
 
 
 class Runs:
@@ -120,10 +126,11 @@ def checkpoint(context: Any = None) -> None:
         if not each.verdict and (verdict := each.gate.judge(each.actors)):
             each.gate.watch.runs.stop([(each, verdict)])
         if each.verdict:
-            each.interrupted = True
+            each.note_raising()
             raise Halted(each.verdict.halt.id)
 
 
 def _interrupt_all(runs: list[Run]) -> None:
     for run in runs:
-        run.interrupt()
+        run.cancel_once()  # here and not by its supervisor, so that it takes no further step
+        run.rouse()

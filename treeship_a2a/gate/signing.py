@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from treeship_a2a.core.errors import Halted
 from treeship_a2a.core.records import BLOCKED, with_credentials
@@ -17,7 +18,7 @@ _LOCK_HOLD = 0.05
 def sign_refusals(writer: Writer, refusals: Sequence[Refusal]) -> list[Halted]:
     """Record the first refusals, and as many more as time allows, in one commit."""
     with writer.appending("refuse") as pen:
-        contents = (_content(refusal, pen.seq) for refusal in refusals)
+        contents = map(partial(_content, pen.seq), refusals)
         rows = pen.add_many(BLOCKED, contents, time.monotonic() + _LOCK_HOLD)
     credentials = writer.chain.keyring.credentials(pen.key.id)
     return [
@@ -26,7 +27,7 @@ def sign_refusals(writer: Writer, refusals: Sequence[Refusal]) -> list[Halted]:
     ]
 
 
-def _content(refusal: Refusal, tip: int) -> Content:
+def _content(tip: int, refusal: Refusal) -> Content:
     meta = refusal.meta()
     if meta["applied"] > tip:  # a position in history that a rollback has lost
         meta["applied"] = tip

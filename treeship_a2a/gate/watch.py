@@ -130,14 +130,17 @@ class Watch:
     def _stand_by(self) -> None:
         """Make the round if nobody else does, as in an idle process or under a blocked loop."""
         began, used = monotonic(), time.process_time()
-        time.sleep(_QUIET_ROUND if self._is_busy else max(self.rounds.due - began, ROUND / 4))
+        if not self._is_busy:
+            time.sleep(max(self.rounds.due - began, ROUND / 4))
+        else:  # a request reads our own ledger in time for itself, but not Treeship's store
+            time.sleep(3 * ROUND if self.view.treeship.is_present else _QUIET_ROUND)
         self._is_busy = time.process_time() - used > _BUSY_SHARE * max(monotonic() - began, ROUND)
         if self.is_wanted:
             self.rounds.make_if_due()
 
     def _treeship_round(self) -> None:
         changed = self.rounds.treeship_changed
-        # A glance misses a record that is still being written, and a second change in one tick.
+        # A glance misses a second change in the same tick of the file system's clock.
         is_settling = monotonic() < self._treeship_settles_at
         is_failing = self.view.treeship.name in self.view.problems
         if changed.wait(2 * ROUND if is_settling or is_failing else _TREESHIP_REST):

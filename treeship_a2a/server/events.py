@@ -31,7 +31,7 @@ class FencedQueue:
         if self._run.verdict:
             # Between blocking steps this may be its only await, so the cancellation lands here.
             if not self._run.interrupted:
-                self._run.interrupted = True
+                self._run.note_raising()
                 raise asyncio.CancelledError
             await asyncio.sleep(0)
             return

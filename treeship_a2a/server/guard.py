@@ -88,8 +88,8 @@ class Guard:
                 duties.append((gate, each))
         if not duties and self.latest:
             duties.append((self.latest, innermost))
-        for gate in reversed(self.explicit.values()):
-            duties.insert(0, (gate, innermost))
+        if self.explicit:
+            duties[:0] = [(gate, innermost) for gate in self.explicit.values()]
         for gate, admission in duties:
             actors = actors_on_receipt(call, admission)
             if admission is innermost and innermost and innermost.has_credentials:

@@ -107,8 +107,8 @@ class HaltMiddleware:
             presence.coverage.update(("receipt", "running"))
         elif not quiet and not is_guarded_by_hand(self.gate):
             self.gate.warn_once(
-                "found no A2A request handler, so this gate covers admission only: to stop "
-                "running tasks, call treeship_a2a.guard_executor(handler)"
+                "found no A2A request handler, so this gate covers admission only: if the app "
+                "runs A2A tasks, call treeship_a2a.guard_executor(handler)"
             )
         self._route_count = sum(map(len, map(_routes_of, self._routers)))
         self.gate.watch.refresh()

@@ -61,7 +61,7 @@ async def supervise(
             await _pass_on_cancellation(run, task)
         had_finished = task.done() and not run.interrupted
         if run.verdict and not (had_finished and fenced.has_final_answer()):
-            run.interrupt()
+            run.cancel_once()
             stopping = _stop(run, run.verdict, _keep(task), executor, context, fenced, had_finished)
             stop = _keep(asyncio.create_task(stopping))
             # A halted caller may still cancel its task, which must not call off the stop.
@@ -98,8 +98,14 @@ async def _reject(run: Run, verdict: Verdict | None, context: Any, queue: Any) -
 
 
 async def _pass_on_cancellation(run: Run, task: asyncio.Task[None]) -> None:
-    """The SDK cancelled us. An executor that shrugs that off must stay within a halt's reach."""
-    while not run.verdict and task.cancel():
+    """The SDK or an outer gate cancelled us. An executor that shrugs must stay within reach."""
+    is_halt = any(each.verdict for each in run.and_outer())
+    while not run.verdict and not task.done():
+        if is_halt:
+            run.cancel_once()
+        else:
+            task.cancel()
+        is_halt = False
         run.wake = task.get_loop().create_future()
         with suppress(asyncio.CancelledError):
             if not run.verdict:

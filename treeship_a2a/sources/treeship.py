@@ -32,13 +32,17 @@ class TreeshipSource:
         #: By storage directory. A workspace once found is followed from then on.
         self._ships: dict[Path, _Ship] = {}
         self._configs = [config for group in self._candidates for config in group]
-        self._directories: list[str] = []
+        self._telltales: list[str] = []
+
+    @property
+    def is_present(self) -> bool:
+        return bool(self._ships)
 
     def glance(self) -> object:
         """A value that changes when a workspace appears or gets a record. Safe from any thread."""
         try:
             found = [os.access(config, os.F_OK) for config in self._configs]
-            return found, [stamp_of(directory) for directory in self._directories]
+            return found, [stamp_of(path) for path in self._telltales]
         except OSError:
             return None
 
@@ -56,6 +60,7 @@ class TreeshipSource:
                 ship.refresh(halts)
             except (OSError, WorkspaceError) as error:
                 errors.append(error)
+        self._telltales = [str(path) for ship in self._ships.values() for path in ship.telltales()]
         if errors:
             raise WorkspaceError(f"a Treeship workspace cannot be checked: {errors[0]}")
 
@@ -73,9 +78,6 @@ class TreeshipSource:
         if layout.storage not in self._ships:
             self._ships[layout.storage] = _Ship(Store(layout.storage, self._workspace))
         self._ships[layout.storage].follow(layout)
-        self._directories = [
-            str(path) for ship in self._ships.values() for path in ship.directories
-        ]
 
 
 class _Ship:
@@ -90,9 +92,9 @@ class _Ship:
         self._halts: dict[str, Halt] = {}
         self._lifted: set[str] = set()
 
-    @property
-    def directories(self) -> list[Path]:
-        return [self._store.directory, *self._marker_directories]
+    def telltales(self) -> list[Path]:
+        """The paths of which one changes when an order is given."""
+        return [self._store.directory, *self._store.half_written(), *self._marker_directories]
 
     def follow(self, layout: Layout) -> None:
         for config in layout.configs:
@@ -107,12 +109,15 @@ class _Ship:
             hinted = latest_record_ids(self._store.directory)
             hinted.update(*map(marked_halt_ids, self._marker_directories))
             for record_id in hinted - self._hints_followed:
-                if self._store.read(record_id + ".json"):
-                    self._hints_followed.add(record_id)
+                with suppress(PermissionError):  # the listing reports it, after the others count
+                    if self._store.read(record_id + ".json"):
+                        self._hints_followed.add(record_id)
             self._hints_followed &= hinted
             self._judge(halts)
-        self._store.refresh(urgent=bool(markers_changed))
-        self._judge(halts)
+        try:
+            self._store.refresh(urgent=bool(markers_changed))
+        finally:
+            self._judge(halts)
         self._store.save()
 
     def _judge(self, halts: HaltSet) -> None:

@@ -9,7 +9,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from treeship_a2a.core.errors import InvalidRecord
+from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.sources.treeship_formats import parse_envelope, read_record
 from treeship_a2a.store.files import COARSEST_TICK, Stamp, WatchedPath, stamp_of, write_atomically
 
@@ -35,6 +35,7 @@ class Store:
         #: The stamp to save with the index, once a listing has left it out of date.
         self._unsaved: Stamp | tuple[()] | None = None
         self._listing_owed = False
+        self._failure: str | None = None
         self._next_listing = 0.0
         self._load_index()
 
@@ -43,14 +44,23 @@ class Store:
         self._listing_owed |= changed
         return changed
 
+    def half_written(self) -> list[Path]:
+        """The latest few files that could not be parsed."""
+        return [watched.path for watched in self._unparsed.values()][-4:]
+
     def refresh(self, *, urgent: bool) -> None:
         """Read the records that `has_changed` told of. `urgent` lists even a large store now."""
         for name, watched in list(self._unparsed.items()):
             if watched.needs_reading():
                 self.read(name)
         if self._listing_owed and (urgent or time.monotonic() >= self._next_listing):
-            self._list()
-            self._listing_owed = False
+            try:
+                self._list()
+                self._listing_owed, self._failure = False, None
+            except OSError as error:
+                self._failure = str(error)
+        if self._failure:  # also between listings, or the outage would come and go
+            raise WorkspaceError(self._failure)
 
     def read(self, name: str) -> bool:
         """Take in a record, and say whether it was there and whole."""

@@ -68,9 +68,14 @@ class Chain:
 
     def require_key(self) -> None:
         location = self.location
+        if location.key_text and "PRIVATE KEY" not in location.key_text:
+            raise WorkspaceError(
+                "$TREESHIP_A2A_KEY holds no PEM private key: a path goes in $TREESHIP_A2A_KEY_FILE"
+            )
         if not location.key_text and not location.key_file.exists():
             raise WorkspaceError(
-                f"the private key {location.key_file} is missing and will not be recreated"
+                f"the private key {location.key_file} is missing and will not be recreated: "
+                "restore it, or name an enrolled one in $TREESHIP_A2A_KEY_FILE"
             )
 
     def refresh(self) -> None:

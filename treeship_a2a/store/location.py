@@ -98,8 +98,7 @@ def read_config(location: Location) -> Config:
         if pinned and location.ledger_url:
             return Config(pinned, None, location.ledger_url)
         raise NoWorkspace(
-            f"there is no workspace at {location.path}: use the one that your gates obey "
-            "(--workspace or $TREESHIP_A2A_HOME), or make one with `treeship-a2a init`"
+            f"there is no workspace at {location.path}: {_remedy(location)}"
         ) from None
     except (OSError, ValueError) as error:
         raise WorkspaceError(f"{location.config_file} cannot be read: {error}") from None
@@ -118,6 +117,16 @@ def write_config(file: Path, config: Config) -> None:
     # A ledger URL may hold a password.
     mode = 0o600 if config.ledger_url else 0o644
     write_atomically(file, json.dumps(fields, indent=2).encode() + b"\n", mode=mode)
+
+
+def _remedy(location: Location) -> str:
+    if location.root or location.ledger_url:
+        missing = "LEDGER" if location.root else "ROOT"
+        return f"to do without one, set $TREESHIP_A2A_{missing} too; or run `treeship-a2a init`"
+    return (
+        "use the one that your gates obey (--workspace or $TREESHIP_A2A_HOME), "
+        "or make one with `treeship-a2a init`"
+    )
 
 
 def _parse_config(data: bytes) -> Config:

@@ -48,7 +48,7 @@ class Pen:
         return record
 
     def add_many(self, kind: str, contents: Iterable[Content], deadline: float = inf) -> list[Row]:
-        """Sign records that are no orders: at least one, and none past the monotonic `deadline`."""
+        """Sign at least one, and none past the monotonic `deadline`. Only `add` links orders."""
         rows = []
         # Encoding all first takes a sixth less time than alternating with the signing.
         for columns, body, digest in list(self._drafts(kind, contents)):

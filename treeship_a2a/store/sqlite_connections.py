@@ -120,7 +120,10 @@ class Database:
         try:
             status = os.stat(self._name)
         except OSError as error:
-            raise WorkspaceError(f"the ledger is lost and will not be recreated: {error}") from None
+            raise WorkspaceError(
+                f"the ledger is lost and will not be recreated: {error}. Restore a backup, or "
+                "move the whole workspace aside and start anew"
+            ) from None
         if status.st_ino != self._inode:
             # A writer may hold its lane while it waits for our caller, so give up in time.
             with self.closed(patience=0.2):

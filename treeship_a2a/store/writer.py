@@ -60,7 +60,10 @@ class Writer:
         if enrolled.retirement:
             raise NoRight(f"the key {key.id} was retired by {enrolled.retirement.id}")
         if right and right not in enrolled.rights:
-            raise NoRight(f"the key {key.id} ({enrolled.name}) has no right to {right}")
+            raise NoRight(
+                f"the key {key.id} ({enrolled.name}) has no right to {right}: "
+                "sign with one that has (--key-file)"
+            )
         return key
 
     @contextmanager

@@ -99,8 +99,11 @@ def _drill(workspace: Workspace, attempt: Callable[[str], str | None]) -> dict[s
         workspace.chain.keyring.signer_of(receipt)
     except (InvalidInput, InvalidRecord):
         raise DrillFailed("the refusal is not in this ledger: it obeys another workspace") from None
-    if receipt.payload.get("evidence_digest") != halt.id:
-        raise DrillFailed("the refusal cites another halt, so the drill's own did not arrive")
+    if (cited := receipt.payload.get("evidence_digest")) != halt.id:
+        raise DrillFailed(
+            f"the refusal cites another halt, {cited} from {receipt.meta.get('source')}, "
+            "so it does not show that the drill's own arrived"
+        )
     ids = {"actor": actor, "halt": halt.id, "receipt_id": receipt.id}
     return {"ok": True, **ids, "seconds": round(seconds, 4)}
 
