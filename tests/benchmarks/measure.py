@@ -84,7 +84,8 @@ def add_refusals(workspace, count, actors=50):
     applied = workspace.chain.halts.applied
 
     def content(number):
-        who = Actors((f"agent://flood/{number % actors}",))
+        actor = number % actors
+        who = Actors((f"agent://flood/{'x' * (actor % 29)}{actor}",))  # names of many lengths
         verdict = Verdict(halt, who.caller[0], "authenticated", who, "task", applied, 0)
         ids = {"message_id": f"{number:036}", "request_digest": f"sha256:{number:064}"}
         refusal = Refusal(verdict, "admission", ids)
