@@ -37,6 +37,14 @@ def test_a_position_is_taken_once_and_a_failed_write_leaves_nothing(any_workspac
     assert any_workspace.halt(CRAWLER)
 
 
+def test_a_record_is_found_by_its_id_however_old(any_workspace, cli, monkeypatch):
+    monkeypatch.setattr("treeship_a2a.control.history._RECENT_RECORDS", 2)
+    any_workspace.halt("*")
+    refuse(CRAWLER, 5)
+    for record in records(any_workspace):
+        assert cli.json("show", record.id)["seq"] == record.seq
+
+
 def test_any_text_can_be_a_callers_name(any_workspace):
     any_workspace.halt("*")
     assert refuse("agent://a\x00'?%s\ud800 records ")[0].receipt

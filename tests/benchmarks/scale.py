@@ -96,7 +96,8 @@ def console(ledger, workspace):
 
 def measure(ledger, large, empty):
     for name, action in {**WITH_A_TARGET, **OTHERS}.items():
-        times = in_turns(9, partial(action, large), partial(action, empty))
+        rounds = 41 if action is gate_start else 9
+        times = in_turns(rounds, partial(action, large), partial(action, empty))
         if name in WITH_A_TARGET:
             compare(f"{ledger}, {name}", *times, within=1.2)
         else:

@@ -13,6 +13,7 @@ from treeship_a2a.store.chain import Chain
 from treeship_a2a.store.ledger import Row, Search
 
 _FOLLOW_POLL = 0.1
+_RECENT_RECORDS = 50_000
 
 
 def describe_row(chain: Chain, row: Row) -> dict[str, Any]:
@@ -50,14 +51,18 @@ def find_row(chain: Chain, name: str) -> Row:
     """The record with this id, or at this position."""
     name = name.strip().lower()
     if re.fullmatch("[0-9]{1,18}", name):
-        search = Search(after_seq=int(name) - 1, before_seq=int(name) + 1)
+        searches = [Search(after_seq=int(name) - 1, before_seq=int(name) + 1)]
     elif not re.fullmatch("art_[0-9a-f]{32}", name):
         raise InvalidInput(f"{name!r:.60} is not a record's id (art_ and 32 hex digits) or number")
+    elif name in chain.book.orders:
+        searches = [Search(id=name, kinds=list(ORDER_KINDS))]
     else:
-        kinds = list(ORDER_KINDS) if name in chain.book.orders else []
-        search = Search(id=name, kinds=kinds, newest_first=True)
-    for row in chain.ledger.page(search, 1):
-        return row
+        # Most are recent. Past those, a disk reads forwards several times as fast as backwards.
+        recent = chain.follower.tip.seq - _RECENT_RECORDS
+        searches = [Search(recent, id=name, newest_first=True), Search(-1, recent + 1, id=name)]
+    for search in searches:
+        for row in chain.ledger.page(search, 1):
+            return row
     raise InvalidInput(f"the ledger has no record {name}")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from treeship_a2a.core.actors import Actors, uris_of
 from treeship_a2a.core.errors import Halted, InvalidInput, Unavailable
-from treeship_a2a.core.halts import WORK_KINDS, Halt
+from treeship_a2a.core.halts import LEDGER, WORK_KINDS, Halt
 from treeship_a2a.core.refusals import Refusal, Verdict
 from treeship_a2a.core.text import printable
 from treeship_a2a.gate.freshness import Freshness
@@ -101,6 +101,11 @@ class Gate:
 
     def judge(self, actors: Actors, *, just_admitted: bool = False) -> Verdict | None:
         """The verdict by the halts that are known; `freshness.outage` says if that is all."""
+        # No halt file could undo a refusal by the ledger, so a flood need not look for one.
+        if monotonic() < self.freshness.until and self._presence.seen.get(actors, 0) is None:
+            verdict = self._view.verdict(actors)
+            if verdict and verdict.halt.source == LEDGER:
+                return verdict
         if not just_admitted or monotonic() >= self.freshness.until:
             self.watch.refresh()
         seen, version = self._presence.seen, self._halts.version

@@ -21,6 +21,8 @@ from treeship_a2a.store.ledger import Query
 SCHEMA_VERSION = 1
 #: Seconds to wait for a lock. Requests wait on `watch`, so its limit is short.
 _PATIENCE = {"write": 5.0, "browse": 5.0, "watch": 1.0}
+# A row takes about 1 KB, which would leave a quarter of a smaller page empty.
+_NEW_FILE = f"PRAGMA page_size=8192; PRAGMA journal_mode=WAL; PRAGMA user_version={SCHEMA_VERSION}"
 # Old pages are seldom read twice, so SQLite's usual 2 MB of cache for each connection is wasted.
 _SETTINGS = "PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA cache_size=-256"
 
@@ -38,9 +40,7 @@ def create_database(file: Path, schema: str) -> None:
     """Make a new file. The caller excludes others, as switching to WAL cannot wait for them."""
     try:
         with closing(sqlite3.connect(file)) as connection:
-            connection.executescript(
-                f"PRAGMA journal_mode=WAL; PRAGMA user_version={SCHEMA_VERSION}; {schema}"
-            )
+            connection.executescript(f"{_NEW_FILE}; {schema}")
     except sqlite3.Error as error:
         raise WorkspaceError(f"the ledger {file} cannot be created: {error}") from None
     give_to_directory_owner(file)
