@@ -4,13 +4,17 @@ import asyncio
 import time
 
 import pytest
+import uvicorn
+from stage import free_port
 from starlette.applications import Starlette
 from support.agent import Worker, guarded_app, make_handler, make_routes
-from support.clients import connect, send, state_of
+from support.clients import connect, post, send, state_of
 from support.commands import eventually
 from support.ledgers import refusals
+from support.treeship import Ship
 
 from treeship_a2a import HaltMiddleware, checkpoint, guard_executor
+from treeship_a2a.control.fleet import read_gates
 from treeship_a2a.gate.rounds import ROUND
 from treeship_a2a.gate.watch import Watch
 
@@ -81,3 +85,33 @@ async def test_a_halt_reaches_the_executor_once_so_that_it_can_clean_up(
     url = serve(app)
     assert await steps_taken_after_a_halt_in_the_first("tidy job", workspace, url, effects) == 0
     assert (effects / "tidied").exists()
+
+
+@pytest.mark.parametrize("source", ["ledger", "treeship"])
+async def test_a_task_that_outlives_its_server_still_obeys(any_workspace, home, effects, source):
+    ship, port = Ship(home), free_port()
+    server = uvicorn.Server(uvicorn.Config(guarded_app(effects), port=port, log_config=None))
+    serving = asyncio.create_task(server.serve())
+    await asyncio.to_thread(eventually, lambda: server.started)
+    await asyncio.to_thread(post, f"http://127.0.0.1:{port}", "steps job", returnImmediately=True)
+    await asyncio.to_thread(eventually, (effects / "job.2").exists)
+    server.should_exit = True
+    await serving
+    assert read_gates(any_workspace.chain) == ([], [])
+    await asyncio.to_thread(eventually, lambda: read_gates(any_workspace.chain)[0])
+
+    (ship if source == "treeship" else any_workspace).halt("*")
+    (receipt,) = await asyncio.to_thread(eventually, lambda: refusals(any_workspace))
+    assert (receipt.meta["stage"], receipt.meta["executor"]) == ("running", "ended")
+    (effects / "job.go").touch()
+    await asyncio.sleep(0.1)
+    assert not (effects / "job.3").exists()
+
+
+def test_a_server_that_exits_amid_a_task_is_not_left_as_vanished(any_workspace, spawn, effects):
+    server = spawn()
+    post(server.url, "steps job", returnImmediately=True)
+    eventually((effects / "job.2").exists)
+    server.process.terminate()
+    server.process.wait(20)
+    assert read_gates(any_workspace.chain) == ([], [])

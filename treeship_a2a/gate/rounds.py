@@ -7,6 +7,7 @@ The thread comes last, because each time it wakes it takes the GIL from the requ
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from contextvars import Context
 from time import monotonic
 from weakref import WeakSet
@@ -25,13 +26,20 @@ ROUND = 0.02
 
 class Rounds:
     def __init__(
-        self, view: View, freshness: Freshness, runs: Runs, presence: Presence, recorder: Recorder
+        self,
+        view: View,
+        freshness: Freshness,
+        runs: Runs,
+        presence: Presence,
+        recorder: Recorder,
+        while_tasks_run: Callable[[], None],
     ) -> None:
         self._view = view
         self._freshness = freshness
         self._runs = runs
         self._presence = presence
         self._recorder = recorder
+        self._while_tasks_run = while_tasks_run
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -86,6 +94,7 @@ class Rounds:
 
     def _on_timer(self, loop: asyncio.AbstractEventLoop) -> None:
         if self._runs.active:
+            self._while_tasks_run()
             self.make_if_due()
             # Some loops count whole milliseconds, and would fire just before it is due.
             loop.call_later(self.due - monotonic() + 0.001, self._on_timer, loop)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from math import isfinite
+from math import inf, isfinite
 from time import monotonic
 from weakref import WeakSet
 
@@ -30,6 +30,8 @@ _TREESHIP_REST = 1.0
 _BUSY_SHARE = 0.8
 #: Seconds after a change to the halts for which reports follow the stopping of tasks closely.
 _EVENTFUL_FOR = 1.5
+#: Seconds that a process has to exit after `close`. Reopening sooner would list it as vanished.
+_TIME_TO_EXIT = 0.5
 
 live_watches: WeakSet["Watch"] = WeakSet()
 
@@ -43,7 +45,7 @@ class Watch:
         self.runs = Runs()
         self.presence = Presence()
         self.recorder = Recorder(self.writer)
-        self.rounds = Rounds(view, freshness, self.runs, self.presence, self.recorder)
+        self.rounds = Rounds(view, freshness, self.runs, self.presence, self.recorder, self._reopen)
         #: False from when the gate is closed or collected until it is next used.
         self.is_wanted = True
         self._settings = settings
@@ -57,6 +59,7 @@ class Watch:
         self._threads: list[threading.Thread] = []
         self._leaving: list[threading.Thread] = []
         self._recovery_due = self._treeship_settles_at = 0.0
+        self._reopens_at = inf
         self._is_busy = False
 
     def after_fork(self) -> None:
@@ -80,7 +83,7 @@ class Watch:
 
     def dismiss_threads(self) -> None:
         self._leaving = self._threads or self._leaving
-        self._threads, self.is_wanted = [], False
+        self._threads, self.is_wanted, self._reopens_at = [], False, inf
         self.freshness.expire()
 
     def close(self) -> None:
@@ -91,6 +94,13 @@ class Watch:
         self.rounds.treeship_changed.set()
         for thread in self._leaving:
             thread.join(1.0)
+        self._reopens_at = monotonic() + _TIME_TO_EXIT
+
+    def _reopen(self) -> None:
+        """A task can outlive its server, and must go on hearing of halts."""
+        if monotonic() >= self._reopens_at:
+            self._reopens_at = inf
+            self.refresh()
 
     def _start(self) -> None:
         duties: dict[str, Callable[[], None]] = {
