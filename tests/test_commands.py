@@ -51,7 +51,16 @@ def test_resume_lifts_only_everyone_and_says_what_is_left(workspace, cli):
     assert "halt --lift ACTOR" in cli("resume", CRAWLER, code=2).stderr
     assert len(workspace.halts()) == 2
     assert "still standing: 1 halt of named actors" in cli("resume").stdout
+    assert "not halted; `halt list` shows 1 halt of others" in cli("resume", code=1).stderr
     assert workspace.halts() == [left]
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"), [(["lift", CRAWLER], "halt --lift ACTOR"), (["status"], "status")]
+)
+def test_another_commands_name_is_not_offered_as_an_actor(workspace, cli, words, meant):
+    assert f"did you mean `{meant}`?" in cli("halt", *words, code=2).stderr
+    assert records(workspace, "halt.v1") == []
 
 
 @pytest.mark.parametrize(

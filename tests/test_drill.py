@@ -20,6 +20,12 @@ def test_a_guarded_agent_passes(any_workspace, serve, effects, cli):
     assert result["seconds"] > 0
 
 
+def test_a_url_with_no_card_is_not_taken_for_the_agents(workspace, serve, effects, cli):
+    url = serve(guarded_app(effects))
+    assert "agent card" not in cli("drill", url).stdout
+    assert "no agent card" in cli("drill", url + "/typo").stdout
+
+
 def test_an_agent_of_the_old_sdk_passes(workspace, spawn, cli):
     assert "drill passed" in cli("drill", spawn(executable=old_sdk_python()).url).stdout
 

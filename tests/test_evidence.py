@@ -295,6 +295,11 @@ def test_the_report_in_a_browser(package, cli, tmp_path, request):
     assert page.inner_text(".verdict").startswith("NOT VERIFIED")
 
 
+def test_a_report_is_not_mistaken_for_the_evidence(package, cli, tmp_path):
+    cli("report", package, "--out", tmp_path / "report.html")
+    assert "neither a package" in cli("verify", tmp_path / "report.html", code=1).stdout
+
+
 def test_what_version_1_wrote_still_opens(tmp_path, cli):
     root = (FIXTURES / "root.txt").read_text()
     receipt = verify_receipt((FIXTURES / "receipt.txt").read_text(), root)

@@ -102,8 +102,10 @@ def measure(ledger, large, empty):
             compare(f"{ledger}, {name}", *times, within=1.2)
         else:
             compare(f"{ledger}, {name}", *times)
-    (oldest,) = large.chain.ledger.page(Search(after_seq=10), 1)
-    scans = {"show ID, the oldest": ("show", oldest.id), "log, no match": ("log", "--actor", "x")}
+    scans = {"log, no match": ("log", "--actor", "x")}
+    for position in (10, 500_000, 940_000, 999_000):
+        (row,) = large.chain.ledger.page(Search(after_seq=position - 1), 1)
+        scans[f"show ID, of record {position:,}"] = ("show", row.id)
     for name, words in scans.items():
         times = (span(command(*words)(large)) for _ in range(2))
         report(f"{ledger}, {name}", ", and again ".join(times))

@@ -21,6 +21,8 @@ from treeship_a2a.sources.demerzel import marker_path
 
 _LONG_WAIT = 10.0
 _EXEMPT = "--exempt-agents"
+#: Words typed after `halt` by someone who wants another command.
+_MEANT = {"lift": "halt --lift ACTOR", "ls": "halt list", "resume": "resume", "status": "status"}
 
 
 class _HaltCommand(click.Command):
@@ -130,6 +132,8 @@ def _one_actor(words: tuple[str, ...]) -> str:
         raise InvalidInput(
             f"the shell seems to have expanded * to file names: quote it, as '*'.{hint}"
         )
+    if meant := _MEANT.get(words[0]):
+        raise click.UsageError(f"{words[0]!r} is not an actor URI: did you mean `{meant}`?")
     if len(words) > 1:
         raise click.UsageError(f"give one ACTOR, not {len(words)}; quote a '*' and a --reason")
     return words[0]

@@ -15,6 +15,8 @@ from treeship_a2a.cli.common import shared_options
 def command(**_: object) -> None:
     """A kill switch for A2A services, compatible with Treeship.
 
+    `halt ACTOR` stops an actor's work, and `halt --lift ACTOR` lets it go on.
+
     Exit codes: 0 done, 1 refused or failed, 2 usage, 3 no workspace.
     """
     # An order must not look as if it failed because the terminal cannot spell its reason.

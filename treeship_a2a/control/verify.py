@@ -206,12 +206,16 @@ def _check_holds(chain: Chain, file: BinaryIO) -> Record:
 
 def _verify_one(data: bytes, root: bytes | None) -> Outcome:
     try:
-        if root is None:
-            decode_receipt(data)
-            return _verdict("receipt", root, Fault(_UNPINNED))
+        decode_receipt(data)
+    except InvalidRecord as error:
+        problem = f"the file is neither a package from `session close` nor a receipt: {error}"
+        return _verdict("receipt", root, Fault(problem))
+    if root is None:
+        return _verdict("receipt", root, Fault(_UNPINNED))
+    try:
         receipt = verify_receipt(data, format_public_key(root))
     except InvalidRecord as error:
-        return _verdict("receipt", root, Fault(f"not a valid package or receipt: {error}"))
+        return _verdict("receipt", root, Fault(str(error)))
     outcome = _verdict("receipt", root, None)
     outcome["proven"].append(f"{receipt.kid}, enrolled under this root, signed the refusal")
     outcome["unproven"] += [

@@ -21,6 +21,7 @@ from treeship_a2a.core.ed25519 import format_public_key
 from treeship_a2a.core.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.core.halts import LEDGER, Halt, halt_from_record
 from treeship_a2a.core.records import HALT, Record, without_empty
+from treeship_a2a.core.text import count
 from treeship_a2a.core.times import format_expiry, format_time
 from treeship_a2a.gate.view import View
 from treeship_a2a.sources import demerzel as demerzel_marker
@@ -163,7 +164,8 @@ class Workspace:
         self.view.refresh()
         remaining = self.chain.halts.covering(target, time.time())
         if not lifts and not archived:
-            raise OrderRejected(_nothing_to_lift(target, remaining))
+            standing = len(self.chain.halts.standing(time.time()))
+            raise OrderRejected(_nothing_to_lift(target, remaining, standing))
         if lifts:
             self._await_remote_gates(lifts[-1], timeout)
         return Lifted(target, lifts, remaining, archived)
@@ -243,8 +245,9 @@ def how_to_end(halt: Halt) -> str:
     return "run `treeship-a2a resume`" if halt.source == DEMERZEL else f"remove {halt.path}"
 
 
-def _nothing_to_lift(target: str, covering: list[Halt]) -> str:
+def _nothing_to_lift(target: str, covering: list[Halt], standing: int) -> str:
     if not covering:
-        return f"{target} is not halted"
+        elsewhere = f"; `halt list` shows {count(standing, 'halt')} of others" if standing else ""
+        return f"{target} is not halted{elsewhere}"
     others = "; ".join(f"{h.id} on {h.actor} ({how_to_end(h)})" for h in covering)
     return f"{target} is not halted by an order that this can lift, but is covered by {others}"

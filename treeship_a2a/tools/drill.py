@@ -47,7 +47,8 @@ def drill_agent(workspace: Workspace, url: str, headers: Iterable[str]) -> dict[
     shown = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
     try:
         with httpx.Client(headers=_parse_headers(headers), timeout=_TIMEOUT) as http:
-            endpoint = _find_endpoint(http, url)
+            in_card = _endpoint_in_card(http, url)
+            endpoint = in_card or (url, "JSONRPC", False)
             result = _drill(workspace, lambda actor: _send_task(http, workspace, endpoint, actor))
     except httpx.ReadTimeout:
         raise DrillFailed(f"{shown} gave no refusal in {_TIMEOUT:g} s: {_UNGUARDED}") from None
@@ -57,6 +58,8 @@ def drill_agent(workspace: Workspace, url: str, headers: Iterable[str]) -> dict[
         "that callers are authenticated: the drill named itself, and a real caller may not",
         "that running tasks are stopped, or that other replicas obey: see `status`",
     ]
+    if not in_card:  # a gate refuses a halted caller's task on any path
+        unproven.append("that this URL is the agent's endpoint: no agent card there names one")
     return {**result, "target": shown, "unproven": unproven}
 
 
@@ -115,8 +118,8 @@ def _parse_headers(lines: Iterable[str]) -> list[tuple[str, str]]:
     return [(name.strip(), value.strip()) for name, _, value in parts]
 
 
-def _find_endpoint(http: httpx.Client, url: str) -> tuple[str, str, bool]:
-    """The URL, the binding and whether it speaks 0.3. Without a card, JSON-RPC at `url`."""
+def _endpoint_in_card(http: httpx.Client, url: str) -> tuple[str, str, bool] | None:
+    """The URL, the binding and whether it speaks 0.3."""
     offered = []
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         card = http.get(url.rstrip("/") + "/.well-known/agent-card.json").json()
@@ -136,7 +139,7 @@ def _find_endpoint(http: httpx.Client, url: str) -> tuple[str, str, bool]:
                 binding,
                 is_old,
             )
-    return url, "JSONRPC", False
+    return None
 
 
 def _send_task(
