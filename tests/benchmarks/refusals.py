@@ -51,6 +51,5 @@ def run(workspace):
                 partial(ours, gate, at_once),
                 lambda: seconds(lambda: peer_records(session, RECORDS)) / RECORDS,
             )
-            target = 2 if (ledger, at_once) == ("SQLite", 64) else None
-            compare(f"{ledger}, {at_once} at once", *times, faster=target)
+            compare(f"{ledger}, {at_once} at once", *times, faster=2 if at_once > 1 else None)
         gate.close()

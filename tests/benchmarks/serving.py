@@ -21,7 +21,8 @@ def refused(port):
 def one_pair(workspace):
     times = {}
     with serving(workspace) as guarded, serving(workspace, guarded=False) as bare:
-        for size, total, rounds in ((200, 64, 15), (1_000_000, 16, 3)):
+        # A full collection comes every 200 requests, and one more or less must not decide it.
+        for size, total, rounds in ((200, 64, 45), (1_000_000, 16, 3)):
             for method in ("SendMessage", "SendStreamingMessage"):
                 data = request("agent://caller", size, method)
                 loads = (

@@ -10,7 +10,7 @@ MUST_BE_ZERO = ("admitted inside a halt", "receipts not stored", "chain faults")
 def run(workspace):
     effects = workspace.path.with_name("effects")
     effects.mkdir()
-    counts = soak(workspace, effects, seed=2, rounds=14, steady_rounds=14, workers=4)
+    counts = soak(workspace, effects, seed=2, rounds=14, steady_rounds=70, workers=4)
     memory = counts.pop("memory")
     for name, value in counts.items():
         report(name, f"{value:,}", value == 0 if name in MUST_BE_ZERO else None)
