@@ -51,11 +51,12 @@ def verify_file(file: BinaryIO, root: bytes | None, progress: Progress | None = 
     """Verify a package, or a single receipt as CBOR or text. Without `root`, never `ok`."""
     head = file.read(2 * MAX_RECORD_BYTES + 1)
     try:
-        is_receipt = decode_receipt(head).kind == BLOCKED
-    except InvalidRecord:
-        is_receipt = bool(head) and head[:1] != SIGN1_TAG
-    if is_receipt:
-        return _verify_one(head, root)
+        if decode_receipt(head).kind == BLOCKED:
+            return _verify_one(head, root)
+    except InvalidRecord as error:
+        if head and head[:1] != SIGN1_TAG:
+            problem = f"the file is neither a package from `session close` nor a receipt: {error}"
+            return _verdict("receipt", root, Fault(problem))
     claimed = _claimed_root(head)
     audit = Audit(Keyring(root or claimed or bytes(KEY_SIZE)), is_package=True)
     fault = _run(audit, read_records(file, head), progress)
@@ -205,11 +206,6 @@ def _check_holds(chain: Chain, file: BinaryIO) -> Record:
 
 
 def _verify_one(data: bytes, root: bytes | None) -> Outcome:
-    try:
-        decode_receipt(data)
-    except InvalidRecord as error:
-        problem = f"the file is neither a package from `session close` nor a receipt: {error}"
-        return _verdict("receipt", root, Fault(problem))
     if root is None:
         return _verdict("receipt", root, Fault(_UNPINNED))
     try:
