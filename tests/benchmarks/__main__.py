@@ -13,6 +13,7 @@ GROUPS = (
     "verify",
     "scale",
     "sources",
+    "operations",
     "fleet",
     "soak",
 )
