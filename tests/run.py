@@ -27,7 +27,7 @@ def environment(name, *requirements):
 
 def main():
     python = environment(".venv-test", "-e", ".[test,lint,mcp,postgres]")
-    environment(".venv-sdk03", "-e", ".", "a2a-sdk[http-server]==0.3.26")
+    environment(".venv-sdk03", "-e", ".", "a2a-sdk[http-server,grpc]==0.3.26")
     npm, scripts = shutil.which("npm"), ROOT / "tests" / "js"
     if npm and not (scripts / "node_modules").exists():
         options = ["--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts", "--silent"]

@@ -188,3 +188,39 @@ def test_the_javascript_client_gets_the_receipt(remote, url, effects):
     assert [verify_receipt(text, remote.root_key) for text in receipts] == refusals(remote)
     assert len(receipts) == 4
     assert list(effects.iterdir()) == []
+
+
+def test_the_python_0_3_client_names_itself_over_grpc(remote, effects):
+    remote.halt(PLANNER)
+    source = """
+        import asyncio, sys
+        import grpc
+        from a2a.client import ClientConfig, ClientFactory, create_text_message_object
+        from a2a.grpc import a2a_pb2_grpc
+        from a2a.server.request_handlers import GrpcHandler
+        from support.agent import make_card, make_handler
+        from treeship_a2a import Halted, guard_client, guard_executor
+        effects, remote = sys.argv[1:]
+
+        async def main():
+            server, handler = grpc.aio.server(), guard_executor(make_handler(effects), workspace=remote)
+            card = make_card(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "GRPC")
+            a2a_pb2_grpc.add_A2AServiceServicer_to_server(GrpcHandler(card, handler), server)
+            await server.start()
+            for streaming in (False, True):
+                config = ClientConfig(streaming, supported_transports=["GRPC"])
+                config.grpc_channel_factory = grpc.aio.insecure_channel
+                client = guard_client(ClientFactory(config), actor="agent://planner").create(card)
+                try:
+                    async for _ in client.send_message(create_text_message_object(content="touch a")):
+                        pass
+                except Halted as halted:
+                    print(halted.receipt_id)
+            await server.stop(None)
+
+        asyncio.run(main())
+    """
+    output = output_of(python(source, effects, remote.path, executable=old_sdk_python()))
+    assert list(effects.iterdir()) == []
+    assert output.split() == [receipt.id for receipt in refusals(remote)]
+    assert len(output.split()) == 2

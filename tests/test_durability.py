@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing
+from hashlib import sha256
 
 import pytest
 from support.agent import guarded_app
@@ -26,6 +27,7 @@ from support.ledgers import (
 )
 
 from treeship_a2a import Gate, TreeshipError, Unavailable, Workspace, ready
+from treeship_a2a.core.ed25519 import parse_public_key
 from treeship_a2a.core.errors import OrderRejected
 from treeship_a2a.core.text import to_base64url
 from treeship_a2a.testing import temporary_workspace
@@ -355,3 +357,31 @@ def test_a_gate_says_which_workspace_it_obeys_and_that_it_made_it(home, caplog):
     assert caplog.text.count(f"created a new workspace at {home / '.treeship-a2a'}") == 1
     assert caplog.text.count("obeying the workspace") == 2
     assert (home / ".treeship-a2a" / "key.pem").stat().st_mode & 0o777 == 0o600
+
+
+def note_as_verified(workspace):
+    """The file in which version 0.1.0 kept its word that signatures had been checked."""
+    orders = [(record.seq, record.encode()) for record in records(workspace)]
+    numbers = list(range(len(orders)))
+    shape = f"(Verified(orders={len(orders)}, unsettled={numbers}), "
+    shape += f"{[(seq, len(data)) for seq, data in orders]})"
+    root = parse_public_key(workspace.root_key)
+    digest = sha256(root + shape.encode() + b"".join(data for _, data in orders)).hexdigest()
+    (workspace.path / "verified").write_text(" ".join(map(str, [digest, len(orders), *numbers])))
+
+
+@pytest.mark.parametrize("followed", [False, True])
+@pytest.mark.parametrize("named", [CRAWLER, "agent://someone-else"])
+def test_no_unsigned_file_stands_in_for_a_signature(any_workspace, named, followed):
+    workspace, halt = any_workspace, any_workspace.halt(CRAWLER)
+    key = own_key(workspace)
+    lift = forge(workspace, key, "halt.v1", {**lift_payload(halt), "actor": named})
+    if followed:
+        forge(workspace, key, "halt.v1", halt_payload("agent://other"))
+    unsigned = lift._replace(signature=bytes(64)).encode()
+    sql(workspace, "UPDATE records SET record = ? WHERE seq = ?", unsigned, lift.seq)
+    marker_of(workspace, halt).unlink()
+    note_as_verified(workspace)
+    assert run("hook", "--actor", CRAWLER).returncode == 2
+    assert run("check", CRAWLER).returncode == 1
+    assert Gate().check(CRAWLER) == halt

@@ -241,3 +241,12 @@ def test_nothing_is_kept_for_a_finished_task(workspace, serve, effects):
 def test_a_checkpoint_outside_a_guarded_task_is_an_error_not_permission():
     with pytest.raises(RuntimeError, match="no guarded task"):
         checkpoint()
+
+
+@pytest.mark.parametrize(("guard", "middleware"), [(True, False), (False, True)])
+def test_the_stricter_of_two_gates_decides_an_outage(workspace, serve, effects, guard, middleware):
+    handler = guard_executor(make_handler(effects), strict=guard)
+    url = serve(app_for(handler, strict=middleware))
+    assert outcome(url, effects) == "served"
+    workspace.location.ledger_file.unlink()
+    assert outcome(url, effects) == "unavailable"

@@ -2,8 +2,9 @@
 
 import sys
 
+import mcp
 import pytest
-from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client
+from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
 from support import mcp_server
 from support.ledgers import refusals
 
@@ -48,3 +49,27 @@ async def test_a_stdio_server_behind_a_guarded_session(workspace, effects):
         await session.call_tool("touch", {"name": "b"})
     assert [caught.value.receipt_id] == [receipt.id for receipt in refusals(workspace)]
     assert [file.name for file in effects.iterdir()] == ["b"]
+
+
+@pytest.mark.parametrize("way", ["call_tool", "request", "send_request"])
+async def test_every_way_to_call_a_tool_is_guarded(workspace, effects, way):
+    if way == "request" and not hasattr(Client, "request"):
+        way = "call_tool"  # before mcp 2.4
+    params = types.CallToolRequestParams(name="touch", arguments={"name": "a"})
+    server = StdioServerParameters(command=sys.executable, args=[mcp_server.__file__, str(effects)])
+    workspace.halt("*")
+    async with Client(stdio_client(server, sys.__stderr__)) as client:
+        guard_session(client)
+        calls = {
+            "call_tool": lambda: client.call_tool("touch", {"name": "a"}),
+            "request": lambda: client.request(
+                mcp.Method("tools/call", type(params), types.Result), params
+            ),
+            "send_request": lambda: client.session.send_request(
+                types.CallToolRequest(params=params), types.CallToolResult
+            ),
+        }
+        with pytest.raises(Halted):
+            await calls[way]()
+    assert [receipt.meta["tool"] for receipt in refusals(workspace)] == ["touch"]
+    assert list(effects.iterdir()) == []

@@ -62,6 +62,7 @@ def test_a_halt_outlives_its_marker_and_a_rotation(ship):
 
 def test_the_index_brings_a_lift_before_the_store_is_listed(ship, monkeypatch):
     halt_id, gate = ship.halt(CRAWLER), Gate()
+    assert gate.check(CRAWLER).id == halt_id
     monkeypatch.setattr(Store, "_list", lambda _self: None)
     ship.lift(CRAWLER, halt_id)
     eventually(lambda: gate.check(CRAWLER) is None)
@@ -72,8 +73,11 @@ def test_an_order_does_not_depend_on_the_index(ship, index):
     halt_id, gate = ship.halt(CRAWLER), Gate()
     unlisted, ship.index = ship.index, ship.store / "nowhere"
     unlisted.unlink() if index is None else unlisted.write_bytes(index)
+    assert gate.check(CRAWLER).id == halt_id
     ship.lift(CRAWLER, halt_id)
     eventually(lambda: gate.check(CRAWLER) is None)
+    later = ship.halt("agent://other")
+    assert eventually(lambda: gate.check("agent://other")).id == later
 
 
 def test_an_unreadable_record_is_an_outage_that_hides_no_halt(ship, monkeypatch):

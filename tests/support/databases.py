@@ -56,6 +56,16 @@ def frozen(postgres):
 
 
 @contextmanager
+def suspended(process):
+    """A gate's process that hears of nothing meanwhile."""
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
 def killed(postgres):
     family = _signal_all(postgres, signal.SIGKILL)
     postgres.process.wait()

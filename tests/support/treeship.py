@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from base64 import urlsafe_b64encode
 from contextlib import suppress
 from hashlib import sha256
@@ -67,7 +68,9 @@ class Ship:
         return halt_id
 
     def lift(self, actor, halt_id, key_id=None):
-        self.record("halt.v1", {"action": "lift", "actor": actor, "halt": halt_id}, key_id)
+        order = {"action": "lift", "actor": actor, "halt": halt_id}
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        self.record("halt.v1", {**order, "issued_at": now}, key_id)
         (self.markers / "marker.json").unlink(missing_ok=True)
 
     def _add_to_index(self, record_id):
