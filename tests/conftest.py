@@ -9,7 +9,7 @@ from support import isolation
 from support.servers import serve_in_process, serve_in_thread
 
 from treeship_a2a import Workspace
-from treeship_a2a.gate.watch import live_watches
+from treeship_a2a.gate.monitor import monitors
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -28,8 +28,8 @@ def home(tmp_path, monkeypatch):
     """No test sees the real home, workspace or agent hosts' settings."""
     directory = isolation.isolate(tmp_path, monkeypatch)
     yield directory
-    for watch in list(live_watches):
-        watch.dismiss_threads()
+    for monitor in list(monitors.values()):
+        monitor.close()
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ from support.commands import eventually, run
 from support.ledgers import audit, refusals
 
 from treeship_a2a import Halted, refusal_from, verify_receipt
-from treeship_a2a.server.classify import MAX_BODY_BYTES
+from treeship_a2a.integrations.protocol import MAX_BODY_BYTES
 
 CRAWLER = "agent://crawler"
 V1 = {"A2A-Version": "1.0"}
@@ -176,7 +176,7 @@ async def test_reading_and_cancelling_work_under_a_halt(workspace, url, effects,
 def test_long_headers_never_get_a_halted_caller_in(workspace, serve, effects):
     url = serve(guarded_app(effects), h11_max_incomplete_event_size=1 << 20)
     workspace.halt(CRAWLER)
-    many = " ".join(f"agent://padding/{number}" for number in range(1000))
+    many = " ".join(f"agent://padding/{number:070}" for number in range(250))
     assert outcome(url, effects, {"Treeship-Via": many}) == "served"
     assert outcome(url, effects, {"Treeship-Via": f"{many} {CRAWLER}"}) == "halted"
     assert outcome(url, effects, claiming(CRAWLER + "/" * 9000)) == "halted"

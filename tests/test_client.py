@@ -203,7 +203,8 @@ def test_the_python_0_3_client_names_itself_over_grpc(remote, effects):
         effects, remote = sys.argv[1:]
 
         async def main():
-            server, handler = grpc.aio.server(), guard_executor(make_handler(effects), workspace=remote)
+            server = grpc.aio.server()
+            handler = guard_executor(make_handler(effects), workspace=remote)
             card = make_card(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "GRPC")
             a2a_pb2_grpc.add_A2AServiceServicer_to_server(GrpcHandler(card, handler), server)
             await server.start()
@@ -211,8 +212,9 @@ def test_the_python_0_3_client_names_itself_over_grpc(remote, effects):
                 config = ClientConfig(streaming, supported_transports=["GRPC"])
                 config.grpc_channel_factory = grpc.aio.insecure_channel
                 client = guard_client(ClientFactory(config), actor="agent://planner").create(card)
+                message = create_text_message_object(content="touch a")
                 try:
-                    async for _ in client.send_message(create_text_message_object(content="touch a")):
+                    async for _ in client.send_message(message):
                         pass
                 except Halted as halted:
                     print(halted.receipt_id)

@@ -10,8 +10,8 @@ from support.clients import as_user, http, outcome
 from support.commands import COMMAND
 from support.ledgers import records, refuse
 
+from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.console import create_app
-from treeship_a2a.store.tokens import TOKEN_RIGHTS, Tokens
 
 CRAWLER = "agent://crawler"
 ROUTES = {

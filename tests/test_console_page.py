@@ -10,8 +10,8 @@ from support.agent import guarded_app
 from support.clients import as_user, claiming, connect, outcome, send
 from support.servers import serve_in_thread
 
+from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.console import create_app
-from treeship_a2a.store.tokens import TOKEN_RIGHTS, Tokens
 
 HOSTILE = "agent://<img/src=x/onerror=alert(1)>"
 expect.set_options(timeout=20_000)

@@ -28,8 +28,8 @@ from support.ledgers import (
 
 from treeship_a2a import Gate, TreeshipError, Unavailable, Workspace, ready
 from treeship_a2a.core.ed25519 import parse_public_key
-from treeship_a2a.core.errors import OrderRejected
 from treeship_a2a.core.text import to_base64url
+from treeship_a2a.errors import OrderRejected
 from treeship_a2a.testing import temporary_workspace
 
 CRAWLER = "agent://crawler"
@@ -265,7 +265,7 @@ def test_a_reader_errs_towards_stopping_on_a_newer_format(workspace):
     assert gate.check(CRAWLER)
     assert gate.check("agent://plain")
     assert gate.check("agent://other") is None
-    assert len(Workspace().chain.keyring.keys) == 1
+    assert len(Workspace().reader.keyring.keys) == 1
     with pytest.raises(OrderRejected, match="newer version"):
         workspace.lift(CRAWLER)
     refuse(CRAWLER)

@@ -14,19 +14,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.commands import COMMAND, ROOT, run
-from support.ledgers import audit, forge, halt_payload, own_key, records, refusals, refuse, sql
+from support.ledgers import (
+    audit,
+    forge,
+    halt_payload,
+    new_key,
+    own_key,
+    records,
+    refusals,
+    refuse,
+    sql,
+)
 
 from treeship_a2a import Gate, Workspace, verify_receipt
+from treeship_a2a.admin.report import render_report
+from treeship_a2a.admin.verify import verify_file
 from treeship_a2a.cli import evidence
-from treeship_a2a.control.report import render_report
-from treeship_a2a.control.verify import verify_file
 from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.ed25519 import SigningKey
+from treeship_a2a.core.ed25519 import SigningKey, format_public_key
+from treeship_a2a.core.receipts import Refusal, voucher_for
 from treeship_a2a.core.records import decode_record
-from treeship_a2a.core.refusals import Refusal
-from treeship_a2a.gate.signing import sign_refusals
-from treeship_a2a.store.packages import read_records
-from treeship_a2a.store.pen import Pen, genesis
+from treeship_a2a.ledger.packages import read_records
+from treeship_a2a.ledger.pen import Pen, genesis
 
 CRAWLER = "agent://crawler"
 HOSTILE = '<script>document.title="pwned"</script><img src=x onerror=alert(1)>'
@@ -50,7 +59,7 @@ def package(workspace, cli, tmp_path):
 
 
 def verdict(data, workspace):
-    return verify_file(BytesIO(data), workspace.chain.config.root)
+    return verify_file(BytesIO(data), workspace.reader.config.root)
 
 
 def test_a_package_stands_alone(workspace, package, tmp_path):
@@ -104,6 +113,42 @@ def test_changing_dropping_duplicating_or_swapping_any_record_fails(workspace, p
     assert [how for how, each in tampered.items() if verdict(b"".join(each), workspace)["ok"]] == []
 
 
+def test_one_signature_a_commit_is_checked_and_that_is_said(package, cli):
+    quick, full = cli.json("verify", package), cli.json("verify", package, "--every-signature")
+    assert quick["signatures"] == {"checked": quick["records"] - 2, "vouched_for": 2}
+    assert "vouch for every byte of the other 2 refusals" in " ".join(quick["proven"])
+    assert "--every-signature" in " ".join(quick["unproven"])
+    assert full["signatures"] == {"checked": full["records"], "vouched_for": 0}
+    assert "vouch" not in " ".join(full["proven"] + full["unproven"])
+
+
+def test_no_edit_of_a_refusal_that_is_vouched_for_passes(workspace, package):
+    data, first = package.read_bytes(), refusals(workspace)[0]
+    start, header = data.index(first.encode()), cbor2.loads(first.protected)
+    edits = [
+        data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+        for at in range(start, start + len(first.encode()))
+    ]
+    extended = first._replace(protected=cbor2.dumps({**header, 3: 0}))
+    edits.append(data.replace(first.encode(), extended.encode()))
+    assert {verdict(each, workspace)["fault"]["seq"] for each in edits} <= {first.seq}
+
+
+@pytest.mark.parametrize("forged", ["its own refusal", "another key's refusal", "an order"])
+def test_a_key_vouches_only_for_its_own_refusals(workspace, cli, forged):
+    halt, root, gate_key = workspace.halt(CRAWLER), own_key(workspace), new_key()
+    cli("keys", "add", format_public_key(gate_key.public), "--name", "gate", "--role", "gate")
+    refusal = ("blocked.v1", {"actor": CRAWLER, "evidence_digest": halt.id})
+    content = ("halt.v1", halt_payload("*")) if forged == "an order" else refusal
+    record = forge(workspace, root, *content)
+    unsigned = record._replace(signature=bytes(64)).encode()
+    sql(workspace, "UPDATE records SET record = ? WHERE seq = ?", unsigned, record.seq)
+    signer = gate_key if forged == "another key's refusal" else root
+    forge(workspace, signer, *refusal, {"vouches": voucher_for([unsigned])})
+    assert audit(workspace)["ok"] == (forged == "its own refusal")
+    assert cli.json("verify", "--every-signature", code=1)["fault"]["seq"] == record.seq
+
+
 def test_sessions_chain_and_export_again(any_workspace, cli, tmp_path):
     cli("session", "start", "--name", "one")
     any_workspace.halt(CRAWLER)
@@ -145,10 +190,10 @@ def test_closing_while_gates_refuse(any_workspace, cli, tmp_path):
 def test_a_refusal_decided_before_a_lift_and_written_after_a_seal(workspace, cli, tmp_path):
     workspace.halt(CRAWLER)
     gate = Gate()
-    decided = gate.judge(Actors((CRAWLER,)))
+    decided = gate.decide(Actors((CRAWLER,)))
     workspace.lift(CRAWLER)
     cli("session", "start")
-    sign_refusals(workspace.writer, [Refusal(decided, "check", {})])
+    workspace.writer.sign_refusals([Refusal(decided, "check", {})])
     cli("session", "close", "--out", tmp_path / "p")
     events = [each["event"] for each in cli.json("verify", tmp_path / "p")["timeline"]]
     assert events == ["grant", "halt", "lift", "start", "seal"]

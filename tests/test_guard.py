@@ -4,15 +4,18 @@ import asyncio
 import copy
 import gc
 import json
+import time
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import grpc
 import pytest
 from a2a.client import ClientConfig, ClientFactory
+from a2a.server.agent_execution import RequestContext
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import GrpcHandler
 from a2a.types import SendMessageRequest, a2a_pb2_grpc
-from google.protobuf.json_format import MessageToDict, ParseDict
+from google.protobuf.json_format import ParseDict
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
@@ -31,7 +34,7 @@ from treeship_a2a import (
     guard_client,
     guard_executor,
 )
-from treeship_a2a.gate.runs import Run
+from treeship_a2a.gate.tasks import Run
 
 CRAWLER = "agent://crawler"
 
@@ -110,18 +113,20 @@ async def test_a_grpc_only_server(workspace, effects, streaming, tmp_path):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_a_hand_written_endpoint_is_admission_only_until_guarded(
+def test_an_executor_that_no_handler_runs_is_admission_only_until_guarded(
     workspace, serve, effects, caplog, cli, explicit
 ):
-    handler = make_handler(effects)
+    executor, running = Worker(effects), []
 
     async def endpoint(request):
         params = ParseDict((await request.json())["params"], SendMessageRequest())
-        task = await handler.on_message_send(params, ServerCallContext())
-        return JSONResponse({"result": {"task": MessageToDict(task)}})
+        context = RequestContext(ServerCallContext(), params)
+        queue = SimpleNamespace(enqueue_event=lambda _event: asyncio.sleep(0))
+        running.append(asyncio.create_task(executor.execute(context, queue)))
+        return JSONResponse({"result": {}})
 
     if explicit:
-        guard_executor(handler)
+        guard_executor(executor)
     app = Starlette(routes=[Route("/", endpoint, methods=["POST"])])
     app.add_middleware(HaltMiddleware)
     url = serve(app)
@@ -131,6 +136,7 @@ def test_a_hand_written_endpoint_is_admission_only_until_guarded(
     state = cli.json("halt", CRAWLER, "--wait")["enforcement"]
     assert outcome(url, effects, claiming(CRAWLER)) == "halted"
     assert state["tasks"]["stopped"] == 2 * explicit
+    time.sleep(0.3)
     assert caplog.text.count("guard_executor") == (not explicit)
     assert any("admission only" in note for note in state["notes"]) != explicit
 

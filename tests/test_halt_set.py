@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from treeship_a2a.core.actors import ANONYMOUS, Actors, uris_of
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.halts import SCOPES, WORK_KINDS, Halt, HaltSet
-from treeship_a2a.core.keyring import Keyring
-from treeship_a2a.core.orders import OrderBook
-from treeship_a2a.store.pen import Pen
+from treeship_a2a.core.keys import Keyring
+from treeship_a2a.core.state import OrderBook
+from treeship_a2a.ledger.pen import Pen
 
 NOW = 100
 paths = st.lists(st.sampled_from(["a", "b", "ab"]), min_size=1, max_size=3).map("/".join)
@@ -27,7 +27,7 @@ requests = st.builds(Actors, groups, groups, groups)
 
 
 def match(halt_list, actors, work="task"):
-    return HaltSet(halt_list).match(actors, work, lambda: NOW)
+    return HaltSet(halt_list).match(actors, work, NOW)
 
 
 def plainly_stops(halt, actors, work):
@@ -70,10 +70,10 @@ def test_orders_give_the_same_halts_in_any_order_and_repeated(data, history):
             pen.add("halt.v1", {"action": "lift", "actor": actor, "halt": halt.id}, {})
         else:
             standing.add(halt.id)
-    book = OrderBook(Keyring(key.public), HaltSet())
+    book = OrderBook(Keyring(key.public))
     for order in data.draw(st.permutations(pen.orders * 2)):
         book.accept(order)
-    assert {halt.id for halt in book.halts.standing(NOW)} == standing
+    assert {halt.id for halt in book.unlifted()} == standing
 
 
 @pytest.mark.parametrize(

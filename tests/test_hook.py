@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 from support.commands import COMMAND, output_of, python, run
-from support.ledgers import audit, refusals
+from support.ledgers import audit, records, refusals, sql
 
 CLAUDE = "agent://claude-code"
 CALL = json.dumps(
@@ -93,9 +93,9 @@ def test_a_known_halt_blocks_past_the_deadline_even_when_not_strict(workspace):
     assert (done.returncode, "No receipt" in done.stderr) == (2, True)
 
 
-def test_skipping_lifted_halts_changes_no_verdict(workspace):
+def test_checking_fewer_signatures_changes_no_verdict(workspace):
     def verdicts():
-        return {run("hook").returncode for _ in range(2)}  # the second uses the first's note
+        return {run("hook").returncode}
 
     marker = workspace.path / "halts" / f"{workspace.halt(CLAUDE).id}.json"
     saved = marker.read_bytes()
@@ -108,10 +108,18 @@ def test_skipping_lifted_halts_changes_no_verdict(workspace):
     (workspace.path / "halts" / f"{workspace.halt('*').id}.json").unlink()
     workspace.lift("agent://other")
     assert verdicts() == {2}
-    note = workspace.path / "verified"
-    note.write_text(" ".join([*note.read_text().split()[:2], "0", "1"]))
-    assert verdicts() == {2}
     assert audit(workspace)["ok"]
+
+
+@pytest.mark.parametrize("followed", [False, True])
+def test_a_halt_edited_to_name_another_actor_still_blocks(workspace, followed):
+    halt = workspace.halt(CLAUDE)
+    edited = records(workspace)[-1].encode().replace(b"claude-code", b"someone-els")
+    if followed:
+        workspace.halt("agent://other")
+    sql(workspace, "UPDATE records SET record = ? WHERE id = ?", edited, halt.id)
+    (workspace.path / "halts" / f"{halt.id}.json").unlink()
+    assert run("hook").returncode == 2
 
 
 def test_the_hook_loads_nothing_slow(workspace):
@@ -120,7 +128,7 @@ def test_the_hook_loads_nothing_slow(workspace):
     source = """
         import os, sys
         from treeship_a2a.__main__ import main
-        slow = {"click", "starlette", "a2a", "asyncio", "logging", "cryptography", "nacl"}
+        slow = {"click", "starlette", "a2a", "asyncio", "logging", "cryptography"}
         os._exit = lambda code: (print(code, slow & set(sys.modules)), sys.exit())
         main()
     """

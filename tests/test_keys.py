@@ -141,7 +141,7 @@ def test_a_retired_keys_halts_stand_and_its_later_orders_do_not(workspace, enrol
     cli("keys", "retire", "ann")
     assert "was retired" in cli("resume", "--key-file", ann.location.key_file, code=1).stderr
 
-    credentials = ann.chain.keyring.credentials(backdated.kid)
+    credentials = ann.reader.keyring.credentials(backdated.kid)
     marker = {"record": to_base64url(backdated.encode(credentials))}
     (workspace.path / "halts" / f"{backdated.id}.json").write_text(json.dumps(marker))
     forge(workspace, own_key(ann), "halt.v1", lift_payload(halt), timestamp="2001-01-01T00:00:00Z")

@@ -8,9 +8,9 @@ from support.commands import eventually, output_of, python
 from support.ledgers import records, refuse, row_of
 
 from treeship_a2a import Gate
-from treeship_a2a.control import fleet
-from treeship_a2a.core.errors import WorkspaceError
-from treeship_a2a.store.ledger import Search
+from treeship_a2a.admin import fleet
+from treeship_a2a.errors import WorkspaceError
+from treeship_a2a.ledger.base import Search
 
 CRAWLER = "agent://crawler"
 
@@ -20,7 +20,7 @@ def test_changes_are_the_tip_the_later_orders_and_the_head(any_workspace):
     refuse(CRAWLER, 3)
     any_workspace.halt("agent://other")
     refuse(CRAWLER, 2)
-    ledger = any_workspace.chain.ledger
+    ledger = any_workspace.reader.ledger
     assert [entry.seq for entry in ledger.changes(-1)] == [0, 1, 2, 6, 8]
     assert [entry.seq for entry in ledger.changes(3)] == [3, 6, 8]
     assert [entry.seq for entry in ledger.changes(8)] == [8]
@@ -30,15 +30,15 @@ def test_changes_are_the_tip_the_later_orders_and_the_head(any_workspace):
 
 
 def test_a_position_is_taken_once_and_a_failed_write_leaves_nothing(any_workspace):
-    ledger, row = any_workspace.chain.ledger, row_of(records(any_workspace)[-1])
-    with pytest.raises(WorkspaceError), ledger.transaction() as transaction:
-        transaction.insert([row._replace(seq=2), row])
+    ledger, row = any_workspace.reader.ledger, row_of(records(any_workspace)[-1])
+    with pytest.raises(WorkspaceError), ledger.transaction() as query:
+        ledger.insert(query, [row._replace(seq=2), row])
     assert len(records(any_workspace)) == 2
     assert any_workspace.halt(CRAWLER)
 
 
 def test_a_record_is_found_by_its_id_however_old(any_workspace, cli, monkeypatch):
-    monkeypatch.setattr("treeship_a2a.control.history._RECENT_RECORDS", 2)
+    monkeypatch.setattr("treeship_a2a.admin.history._RECENT_RECORDS", 2)
     any_workspace.halt("*")
     refuse(CRAWLER, 5)
     for record in records(any_workspace):

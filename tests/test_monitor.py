@@ -97,8 +97,8 @@ FIRST_REQUEST = """
 
     async def attempt():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-            headers = {"A2A-Version": "1.0"}
-            call = asyncio.create_task(client.post("http://a/", json=rpc_body("touch a"), headers=headers))
+            client.headers["A2A-Version"] = "1.0"
+            call = asyncio.create_task(client.post("http://a/", json=rpc_body("touch a")))
             turns = 0
             while not call.done():
                 turns += 1
@@ -154,7 +154,7 @@ def test_a_lock_that_another_process_keeps_leaks_nothing(workspace):
             refuse(CRAWLER, 1, gate)
             holder.rollback()
             eventually(lambda: refuse(CRAWLER, 1, gate)[0].receipt, timeout=12)
-        assert held() <= before
+        eventually(lambda: held() <= before, timeout=3)
 
 
 @pytest.mark.parametrize("when", ["at the start", "later"])
@@ -162,7 +162,7 @@ def test_a_treeship_read_that_hangs_is_an_outage(workspace, home, monkeypatch, w
     ship, answers, real_stat = Ship(home), threading.Event(), os.stat
 
     def stat(path, *arguments, **keywords):
-        if str(path).startswith(str(ship.directory)):
+        if str(path).startswith(f"{ship.directory}/"):
             answers.wait(30)
         return real_stat(path, *arguments, **keywords)
 

@@ -12,8 +12,8 @@ from support.commands import ROOT, eventually, run
 from support.ledgers import audit, forge, lift_payload, new_key, records, refusals, refuse, sql
 
 from treeship_a2a import Gate, TreeshipError, Unavailable, Workspace
-from treeship_a2a.control import fleet
-from treeship_a2a.core.presence import decode_report, encode_report
+from treeship_a2a.admin import fleet
+from treeship_a2a.core.reports import decode_report, encode_report
 
 psycopg = pytest.importorskip("psycopg", reason="the postgres extra is not installed")
 
@@ -48,11 +48,11 @@ def test_an_append_does_not_scan_a_ledger_that_has_grown(shared):
     scanned = "SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'treeship_records'"
     for _ in range(12):  # the database settles on a plan after five uses
         with shared.writer.appending("refuse") as pen:
-            pen.add_many("blocked.v1", [({}, {}, 0)] * 300)
-    with shared.chain.ledger.transaction() as transaction:
-        before = transaction.query(scanned, ())
-        transaction.insert([pen.rows[-1]._replace(seq=pen.seq + 1)])
-        assert transaction.query(scanned, ()) == before
+            pen.add_refusals([({}, {}, 0)] * 300)
+    with shared.reader.ledger.transaction() as query:
+        before = query(scanned, ())
+        shared.reader.ledger.insert(query, [pen.rows[-1]._replace(seq=pen.seq + 1)])
+        assert query(scanned, ()) == before
 
 
 def test_a_replica_needs_only_mounted_secrets_and_the_documented_grants(
@@ -100,7 +100,7 @@ def test_a_sqlite_workspace_moves_whole_and_its_gates_follow(
     assert outcome(url, effects) == "served"
     assert cli.json("init", "--ledger", database_url)["status"] == "moved"
     moved = Workspace()
-    assert moved.chain.ledger.remote
+    assert moved.reader.ledger.remote
     assert records(moved) == before
     eventually(lambda: cli.json("status")["gates"])
     cli("halt", "agent://later", "--wait")
@@ -121,20 +121,21 @@ def test_whoever_can_write_the_database_cannot_release_a_gate(shared, replica, s
     cli("halt", "agent://other", "--wait")
     forge(shared, new_key(), "halt.v1", lift_payload(halt))
     assert outcome(url, effects, as_user("crawler")) == "halted"
-    sql(shared, "DELETE FROM records WHERE seq >= ?", shared.chain.book.orders[halt.id].seq)
+    sql(shared, "DELETE FROM records WHERE seq >= ?", shared.reader.book.orders[halt.id].seq)
     eventually(lambda: any(record.action == "recover" for record in records(shared)))
     assert outcome(url, effects, as_user("crawler")) == "halted"
     assert outcome(spawn(**replica).url, effects, as_user("crawler")) == "halted"
 
 
 def test_a_forged_report_confirms_nothing(shared, cli):
-    gate, ledger = Gate(), shared.chain.ledger
+    gate, ledger = Gate(), shared.reader.ledger
     cli("halt", "*", "--wait")
-    report = decode_report(ledger.gate_reports(60)[0].report, shared.chain.keyring)
+    report = decode_report(ledger.gate_reports(60)[0].report, shared.reader.keyring)
     ledger.report_gate("forged", encode_report({**report, "id": "forged", "host": "b"}, new_key()))
     ledger.report_gate("junk", b"\xff" * 200)
     gates = {each["id"]: each["current"] for each in cli.json("status")["gates"]}
-    assert gates == {gate.watch.presence.id: True, "forged": False}
+    assert gates == {report["id"]: True, "forged": False}
+    assert gate.check()
 
 
 def test_orders_arrive_behind_a_transaction_pooler(

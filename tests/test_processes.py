@@ -16,7 +16,7 @@ from support.ledgers import audit, refusals, refuse
 
 from treeship_a2a import Gate, Workspace
 from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.refusals import Verdict
+from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.gate import budget
 
 CRAWLER = "agent://crawler"

@@ -13,10 +13,9 @@ from support.ledgers import forge, new_key, own_key, records, refuse, sign_recor
 
 from treeship_a2a import InvalidRecord, Workspace, verify_receipt
 from treeship_a2a.core.ed25519 import SigningKey, parse_public_key
-from treeship_a2a.core.errors import InvalidInput
 from treeship_a2a.core.records import decode_record, record_length
-from treeship_a2a.core.templates import decode_batch
 from treeship_a2a.core.text import from_base64url
+from treeship_a2a.errors import InvalidInput
 
 KEY = SigningKey(bytes(range(32)))
 values = st.recursive(
@@ -69,39 +68,6 @@ def test_no_flipped_bit_leaves_a_record_valid():
         except InvalidRecord:
             continue
     assert survivors == []
-
-
-def decoded_or_none(data):
-    try:
-        return decode_record(data)
-    except InvalidRecord:
-        return None
-
-
-def refusal_like(seq=300, actor="agent://é", **meta):
-    meta = {"caller": actor, "message_id": "m-1", "stage": "check", **meta}
-    return sign_record(
-        KEY, fields(seq=seq, parent=bytes(32), payload={"actor": actor}, meta=meta)
-    ).encode()
-
-
-@pytest.mark.parametrize("seq", [24, 300, 2**62])
-def test_a_template_decodes_every_changed_byte_as_the_decoder_does(seq):
-    example = refusal_like(seq)
-    for at in range(len(example)):
-        for byte in (0, 0x17, 0x61, 0x80, 0xFF, example[at] ^ 1):
-            changed = example[:at] + bytes([byte]) + example[at + 1 :]
-            assert list(decode_batch([example, changed]))[1] == decoded_or_none(changed)
-
-
-# Among them, values that spell out another entry, and values of the wrong type.
-tricky = st.sampled_from(["", "ab", "cd", "é", "fcallerbab", "eactorbab", b"ab", 300, None])
-
-
-@given(st.lists(st.tuples(st.sampled_from([0, 23, 24, 255, 256]), tricky, tricky, tricky)))
-def test_a_batch_decodes_as_its_records_do(variations):
-    batch = [refusal_like(seq, actor, caller=a, task_id=b) for seq, actor, a, b in variations]
-    assert list(decode_batch(batch)) == [decode_record(data) for data in batch]
 
 
 def envelope(body):

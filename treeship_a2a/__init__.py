@@ -2,16 +2,16 @@
 
 TYPE_CHECKING = False  # importing `typing` would slow the hook's start
 if TYPE_CHECKING:
-    from treeship_a2a.client.extension import card_extension
-    from treeship_a2a.client.guard import guard_client
-    from treeship_a2a.client.refusals import refusal_from
-    from treeship_a2a.control.workspace import Workspace
-    from treeship_a2a.core.errors import Halted, InvalidRecord, TreeshipError, Unavailable
-    from treeship_a2a.core.refusals import verify_receipt
+    from treeship_a2a.admin.workspace import Workspace
+    from treeship_a2a.core.receipts import verify_receipt
+    from treeship_a2a.errors import Halted, InvalidRecord, TreeshipError, Unavailable
     from treeship_a2a.gate.gate import Gate, ready
-    from treeship_a2a.gate.runs import checkpoint
-    from treeship_a2a.server.guard import guard_executor
-    from treeship_a2a.server.middleware import HaltMiddleware
+    from treeship_a2a.gate.tasks import checkpoint
+    from treeship_a2a.integrations.asgi import HaltMiddleware
+    from treeship_a2a.integrations.card import card_extension
+    from treeship_a2a.integrations.client import guard_client
+    from treeship_a2a.integrations.executor import guard_executor
+    from treeship_a2a.integrations.refusals import refusal_from
 
 __all__ = [
     "Gate",
@@ -33,19 +33,19 @@ __all__ = [
 # Imported on first use, so that the hook and the command never load starlette or a2a-sdk.
 _MODULES = {
     "Gate": "gate.gate",
-    "HaltMiddleware": "server.middleware",
-    "Halted": "core.errors",
-    "InvalidRecord": "core.errors",
-    "TreeshipError": "core.errors",
-    "Unavailable": "core.errors",
-    "Workspace": "control.workspace",
-    "card_extension": "client.extension",
-    "checkpoint": "gate.runs",
-    "guard_client": "client.guard",
-    "guard_executor": "server.guard",
+    "HaltMiddleware": "integrations.asgi",
+    "Halted": "errors",
+    "InvalidRecord": "errors",
+    "TreeshipError": "errors",
+    "Unavailable": "errors",
+    "Workspace": "admin.workspace",
+    "card_extension": "integrations.card",
+    "checkpoint": "gate.tasks",
+    "guard_client": "integrations.client",
+    "guard_executor": "integrations.executor",
     "ready": "gate.gate",
-    "refusal_from": "client.refusals",
-    "verify_receipt": "core.refusals",
+    "refusal_from": "integrations.refusals",
+    "verify_receipt": "core.receipts",
 }
 
 if not TYPE_CHECKING:

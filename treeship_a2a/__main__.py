@@ -8,7 +8,7 @@ _HOOK_MANAGEMENT = {"install", "uninstall", "--help", "-h"}
 def main() -> None:
     arguments = sys.argv[1:]
     if arguments[:1] == ["hook"] and _HOOK_MANAGEMENT.isdisjoint(arguments):
-        from treeship_a2a.tools.hook import run_hook
+        from treeship_a2a.integrations.hook import run_hook
 
         run_hook(arguments[1:])
     from treeship_a2a.cli.main import command

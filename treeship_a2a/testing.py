@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from treeship_a2a.control.workspace import Workspace
-from treeship_a2a.gate.watch import live_watches
+from treeship_a2a.admin.workspace import Workspace
+from treeship_a2a.gate.monitor import monitors
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def temporary_workspace() -> Iterator[Workspace]:
         try:
             yield workspace
         finally:
-            for watch in list(live_watches):
-                if watch.view.location.path.is_relative_to(home):
-                    watch.close()
+            for setup, monitor in list(monitors.items()):
+                if setup.location.path.is_relative_to(home):
+                    monitor.close()
             workspace.close()

@@ -10,6 +10,7 @@ GROUPS = (
     "serving",
     "stopping",
     "hook",
+    "idle",
     "verify",
     "scale",
     "sources",

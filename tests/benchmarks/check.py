@@ -47,7 +47,7 @@ def run(workspace):
             checks = (gate.check, peer.is_blocked)
             for name, actors in callers.items():
                 times = in_turns(15, *(partial(per_call, check, actors) for check in checks))
-                compare(f"{ledger}, {last:,} halts, {name}", *times, faster=2)
+                compare(f"{ledger}, {last:,} halts, {name}", *times, faster=3)
             times = in_turns(101, *(partial(after_a_pause, check) for check in checks))
             compare(f"{ledger}, {last:,} halts, after an idle pause", *times)
             gate.close()

@@ -16,7 +16,7 @@ from benchmarks.measure import (
     shared_workspace,
     span,
 )
-from treeship_a2a.control.fleet import read_gates
+from treeship_a2a.admin.fleet import read_gates
 
 GATES = 16
 GATE = """
@@ -102,13 +102,13 @@ def idle_cost(postgres, processes):
 
 
 def listing_cost(workspace):
-    ledger = workspace.chain.ledger
+    ledger = workspace.reader.ledger
     sample = ledger.gate_reports(60)[0].report
     for number in range(1000 - GATES):
         ledger.report_gate(f"copy-{number}", sample)
     report(
         "reading and verifying 1,000 gates' reports",
-        span(seconds(lambda: read_gates(workspace.chain))),
+        span(seconds(lambda: read_gates(workspace.reader))),
     )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import add_halts, compare, each_ledger, in_turns, process_time
-from treeship_a2a.tools.hook_settings import hook_command
+from treeship_a2a.integrations.hook_install import hook_command
 
 BASELINE = """\
 import pathlib, sys

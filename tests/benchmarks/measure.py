@@ -9,7 +9,7 @@ from support.commands import COMMAND
 
 from treeship_a2a import Workspace
 from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.refusals import Refusal, Verdict
+from treeship_a2a.core.receipts import Refusal, Verdict
 
 
 def seconds(action):
@@ -75,13 +75,13 @@ def add_halts(workspace, actors, *, lifted=False):
                 pen.add("halt.v1", {**order, "action": "lift", "halt": halt.id}, {"by": "b"})
     for halt in workspace.halts():
         if halt.source == "ledger":
-            workspace.chain.markers.write(halt.id)
+            workspace.reader.markers.write(halt.id)
 
 
 def add_refusals(workspace, count, actors=50):
     """Real receipts as the middleware writes them, past any budget."""
     halt = workspace.halt("agent://flood/*")
-    applied = workspace.chain.halts.applied
+    applied = workspace.reader.follower.applied
 
     def content(number):
         actor = number % actors
@@ -91,9 +91,10 @@ def add_refusals(workspace, count, actors=50):
         refusal = Refusal(verdict, "admission", ids)
         return refusal.payload(), refusal.meta(), time.time()
 
-    for start in range(0, count, 5000):
+    for start in range(0, count, 64 * 80):
         with workspace.writer.appending("refuse") as pen:
-            pen.add_many("blocked.v1", map(content, range(start, min(count, start + 5000))))
+            for first in range(start, min(count, start + 64 * 80), 64):  # as 64 callers leave them
+                pen.add_refusals([content(n) for n in range(first, min(count, first + 64))])
     workspace.lift(halt.actor)
 
 

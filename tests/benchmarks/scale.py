@@ -20,9 +20,9 @@ from benchmarks.measure import (
     span,
 )
 from treeship_a2a import Gate, Workspace
+from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.console import create_app
-from treeship_a2a.store.ledger import Search
-from treeship_a2a.store.tokens import TOKEN_RIGHTS, Tokens
+from treeship_a2a.ledger.base import Search
 
 _names = (f"agent://new/{number}" for number in count())
 
@@ -104,7 +104,7 @@ def measure(ledger, large, empty):
             compare(f"{ledger}, {name}", *times)
     scans = {"log, no match": ("log", "--actor", "x")}
     for position in (10, 500_000, 940_000, 999_000):
-        (row,) = large.chain.ledger.page(Search(after_seq=position - 1), 1)
+        (row,) = large.reader.ledger.page(Search(after_seq=position - 1), 1)
         scans[f"show ID, of record {position:,}"] = ("show", row.id)
     for name, words in scans.items():
         times = (span(command(*words)(large)) for _ in range(2))

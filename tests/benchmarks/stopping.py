@@ -9,7 +9,7 @@ from support.commands import eventually
 
 from benchmarks.agents import per_request, request, serving
 from benchmarks.measure import each_ledger, percentile, report, span
-from treeship_a2a.store.ledger import Search
+from treeship_a2a.ledger.base import Search
 
 _http = httpx.Client()
 
@@ -25,9 +25,9 @@ def stop_tasks(workspace, port, actor, tasks):
     eventually(lambda: state()["waiting"] == tasks)
     time.sleep(random.uniform(0.01, 0.04))
     began = time.monotonic()
-    halt = workspace.chain.book.orders[workspace.halt(actor, timeout=0).id]
+    halt = workspace.reader.book.orders[workspace.halt(actor, timeout=0).id]
     last = Search(after_seq=halt.seq + tasks - 1)
-    eventually(lambda: workspace.chain.ledger.page(last, 1))
+    eventually(lambda: workspace.reader.ledger.page(last, 1))
     recorded = time.monotonic() - began
     assert state()["waiting"] == 0
     return state()["cancelled_at"][0] - began, recorded

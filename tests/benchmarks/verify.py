@@ -12,7 +12,7 @@ from support.commands import COMMAND
 
 from benchmarks.measure import add_refusals, command_time, compare, in_turns, report, seconds, span
 from benchmarks.refusals import peer_records, peer_session
-from treeship_a2a.control.verify import verify_file
+from treeship_a2a.admin.verify import verify_file
 
 RECORDS = 100_000
 
@@ -32,7 +32,7 @@ def peak_memory(*words):
 
 def in_process(package, workspace):
     with package.open("rb") as file:
-        assert verify_file(file, workspace.chain.config.root)["ok"]
+        assert verify_file(file, workspace.reader.config.root)["ok"]
 
 
 def run(workspace):
@@ -50,8 +50,10 @@ def run(workspace):
             command, called, theirs = in_turns(
                 3, partial(command_time, "verify", package), call, peer
             )
-            compare(f"verify, {what}, the call", called, theirs, faster=1.25)
-            compare(f"verify, {what}, the command", command, theirs, faster=1.25)
+            compare(f"verify, {what}, the call", called, theirs, faster=2.5)
+            compare(f"verify, {what}, the command", command, theirs, faster=2.5)
+            every = command_time("verify", package, "--every-signature")
+            compare(f"verify --every-signature, {what}", every, theirs)
         report(f"verify, {what}", peak_memory("verify", package))
     report(
         "report, 100,000 records", peak_memory("report", f"{RECORDS}-50.cbor", "--out", "r.html")

@@ -2,20 +2,22 @@
 
 import asyncio
 import os
+import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import count
 
 from support.commands import output_of, python
 from treeship_a2a import Gate, Halted
-from treeship_a2a.control.verify import verify_ledger
+from treeship_a2a.admin.verify import verify_ledger
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.records import decode_record, encode_body, sign_body
-from treeship_a2a.store.ledger import Row, Search, searchable_columns
+from treeship_a2a.ledger.base import Row, Search, searchable_columns
 
 
 def records(workspace, kind=None):
-    rows = workspace.chain.ledger.rows(Search(kinds=[kind] if kind else []))
+    rows = workspace.reader.ledger.rows(Search(kinds=[kind] if kind else []))
     return [decode_record(row.record) for row in rows]
 
 
@@ -24,7 +26,7 @@ def refusals(workspace):
 
 
 def audit(workspace):
-    return verify_ledger(workspace.chain, workspace.chain.config.root)
+    return verify_ledger(workspace)
 
 
 async def refusal(gate, actor):
@@ -50,8 +52,12 @@ def refuse(actor, times=1, gate=None):
 
 
 def sql(workspace, statement, *parameters):
-    with workspace.chain.ledger.transaction(announce=True) as transaction:
-        return transaction.query(statement, parameters)
+    """Run a statement that is written as for SQLite."""
+    ledger, numbers = workspace.reader.ledger, count(1)
+    text = statement.replace(" records ", f" {ledger.table} ")
+    text = re.sub(r"\?", lambda _: f"{ledger.mark}{next(numbers)}", text)
+    with workspace.reader.ledger.transaction(announce=True) as query:
+        return query(text, parameters)
 
 
 def new_key():
@@ -83,8 +89,8 @@ def forge(workspace, key, kind, payload, meta=None, /, *, store=True, **override
     }
     record = sign_record(key, {**fields, **overrides})
     if store:
-        with workspace.chain.ledger.transaction(announce=True) as transaction:
-            transaction.insert([row_of(record)])
+        with workspace.reader.ledger.transaction(announce=True) as query:
+            workspace.reader.ledger.insert(query, [row_of(record)])
     return record
 
 

@@ -3,15 +3,15 @@
 import json
 import sys
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, NoReturn
 
 import click
 
-from treeship_a2a.control.workspace import Workspace
-from treeship_a2a.core.errors import NoWorkspace, TreeshipError
+from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.text import printable
-from treeship_a2a.store.location import Location, locate, setting
+from treeship_a2a.errors import NoWorkspace, TreeshipError
+from treeship_a2a.settings import Location, key_passphrase, locate
 
 FAILED, NO_WORKSPACE = 1, 3
 
@@ -38,10 +38,8 @@ class Invocation(NamedTuple):
         """The workspace, which must exist. With `signing`, ask for a passphrase if one is due."""
         workspace = Workspace(self.location, create=False)
         if signing:
-            workspace.chain.require_key()
-            key_file = workspace.writer.key_file
-            if key_file.has_passphrase() and not key_file.passphrase and sys.stdin.isatty():
-                key_file.passphrase = click.prompt("Passphrase", hide_input=True, err=True)
+            ask = partial(click.prompt, "Passphrase", hide_input=True, err=True)
+            workspace.prepare_to_sign(ask if sys.stdin.isatty() else None)
         return workspace
 
     def report(self, data: dict[str, Any], lines: Iterable[str]) -> None:
@@ -93,6 +91,6 @@ def fields(**values: object) -> list[str]:
 def new_passphrase(wanted: bool) -> str | None:
     if not wanted:
         return None
-    return setting("TREESHIP_A2A_PASSPHRASE") or str(
+    return key_passphrase() or str(
         click.prompt("New passphrase", hide_input=True, confirmation_prompt=True, err=True)
     )

@@ -4,9 +4,9 @@ import socket
 
 import click
 
+from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.cli.common import Invocation, fields, invoked, shared_options
-from treeship_a2a.core.errors import InvalidInput
-from treeship_a2a.store.tokens import TOKEN_RIGHTS, Tokens
+from treeship_a2a.errors import InvalidInput
 
 
 @click.command()

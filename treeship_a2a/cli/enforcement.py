@@ -1,6 +1,5 @@
 """`check`, `hook` and `drill`."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,13 @@ import click
 
 from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked, shared_options
 from treeship_a2a.core.actors import Actors, parse_exemption, uris_of
-from treeship_a2a.core.errors import Halted, TreeshipError, Unavailable
 from treeship_a2a.core.halts import WORK_KINDS
+from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.core.text import printable
-from treeship_a2a.gate.view import View, is_strict
-from treeship_a2a.tools.hook import run_hook
-from treeship_a2a.tools.once import explain, sign_refusal
+from treeship_a2a.errors import Halted, TreeshipError
+from treeship_a2a.gate.once import SingleCheck, explain
+from treeship_a2a.integrations.hook import run_hook
+from treeship_a2a.settings import is_strict, own_actor
 
 _HOSTS = ("claude-code", "codex")
 _HOOK_OPTIONS = ("actor", "workspace", "key_file")
@@ -29,24 +29,24 @@ def check(invocation: Invocation, actor: str | None, work: str) -> None:
 
     For scripts, cron and CI. ACTOR defaults to $TREESHIP_ACTOR.
     """
-    service = uris_of(os.environ.get("TREESHIP_ACTOR"))
-    view = View(invocation.location, work, once=True)
-    view.refresh()
+    service = uris_of(own_actor())
+    single = SingleCheck(invocation.location, Actors(uris_of(actor) or service, (), service), work)
     result: dict[str, Any] = {"status": "clear"}
     message = None
-    if verdict := view.verdict(Actors(uris_of(actor) or service, (), service)):
+    if isinstance(verdict := single.decide(), Verdict):
         try:
-            halted = sign_refusal(view, verdict, "check", {})
+            halted = single.refuse(verdict, "check", {})
             evidence = f"receipt {halted.receipt_id}"
         except TreeshipError as error:
             halted, evidence = Halted(verdict.halt.id), f"no receipt: {error}"
         receipt = {"receipt_id": halted.receipt_id, "receipt": halted.receipt}
         result = {"status": "halted", **verdict.halt.to_json(), **receipt}
         message = f"{explain(verdict.halt, verdict.actor)}; {evidence}"
-    elif outage := view.outage():
+    elif verdict:
+        outage = verdict.args[0]
         result = {"status": "unavailable" if is_strict() else "unchecked", "error": outage}
         unchecked = f"going ahead unchecked (TREESHIP_STRICT=0): {outage}"
-        message = str(Unavailable(outage)) if is_strict() else unchecked
+        message = str(verdict) if is_strict() else unchecked
     if invocation.as_json:
         invocation.report(result, ())
     if message:
@@ -87,16 +87,16 @@ def _project_option(function: Command) -> Command:
 @invoked
 def install(invocation: Invocation, host: str, actor: str | None, project: Path | None) -> None:
     """Add the hook, for every tool, to a host's settings."""
-    from treeship_a2a.tools import hook_settings
+    from treeship_a2a.integrations import hook_install
 
-    target = hook_settings.HOSTS[host]
+    target = hook_install.HOSTS[host]
     actor, file = parse_exemption(actor or target.actor), target.settings_file(project)
-    command = hook_settings.hook_command(invocation.open().location, actor)
-    changed = hook_settings.install(target, file, command)
+    command = hook_install.hook_command(invocation.open().location, actor)
+    changed = hook_install.install(target, file, command)
     notes = [f"fire it on purpose: treeship-a2a drill --hook --host {host}"]
     if host == "codex":
         notes.append("Codex skips a new or changed hook until you trust it with /hooks")
-    if hook_settings.hooks_are_disabled(file):
+    if hook_install.hooks_are_disabled(file):
         notes.append("these settings have disableAllHooks, so the hook will NOT run")
     result = {"settings": str(file), "actor": actor, "command": command}
     heading = "hook installed" if changed else "the hook was installed already"
@@ -112,10 +112,10 @@ def install(invocation: Invocation, host: str, actor: str | None, project: Path 
 @invoked
 def uninstall(invocation: Invocation, host: str, project: Path | None) -> None:
     """Take the hook out of a host's settings."""
-    from treeship_a2a.tools import hook_settings
+    from treeship_a2a.integrations import hook_install
 
-    file = hook_settings.HOSTS[host].settings_file(project)
-    changed = hook_settings.uninstall(file)
+    file = hook_install.HOSTS[host].settings_file(project)
+    changed = hook_install.uninstall(file)
     heading = "hook removed" if changed else "the hook was not installed"
     result = {"status": "uninstalled", "changed": changed, "settings": str(file)}
     invocation.report(result, [heading, *fields(settings=file)])
@@ -134,7 +134,7 @@ def drill(invocation: Invocation, url: str | None, via_hook: bool, **options: An
     Halts it, checks that the agent at URL or the hook refuses it with a receipt of this
     workspace, and lifts. An unguarded agent will run the drill's harmless message.
     """
-    from treeship_a2a.tools.drill import drill_agent, drill_hook
+    from treeship_a2a.admin.drill import drill_agent, drill_hook
 
     if bool(url) == via_hook:
         raise click.UsageError("give either the agent's URL or --hook")

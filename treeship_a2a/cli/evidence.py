@@ -4,30 +4,42 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
+from treeship_a2a.admin.sessions import (
+    find_seal,
+    list_sessions,
+    package_records,
+    seal_as_text,
+    seal_session,
+)
+from treeship_a2a.admin.setup import pinned_root
+from treeship_a2a.admin.timeline import describe_event, headline
+from treeship_a2a.admin.verify import Outcome, Progress, verify_file, verify_ledger
+from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked, shared_options
-from treeship_a2a.control.sessions import find_seal, list_sessions, package_records, seal_session
-from treeship_a2a.control.timeline import describe_event, headline
-from treeship_a2a.control.verify import Outcome, Progress, verify_file, verify_ledger
 from treeship_a2a.core.ed25519 import parse_public_key
-from treeship_a2a.core.errors import InvalidInput, NoWorkspace
 from treeship_a2a.core.records import Record
-from treeship_a2a.core.text import count, to_base64url
-from treeship_a2a.store.chain import Chain
-from treeship_a2a.store.location import read_config
-from treeship_a2a.store.packages import new_file
+from treeship_a2a.core.text import count
+from treeship_a2a.errors import InvalidInput
+from treeship_a2a.files import new_file
 
 _out_option = click.option(
     "--out", type=click.Path(path_type=Path), required=True, help="The file to write."
 )
 _force_option = click.option("--force", is_flag=True, help="Replace the file if it exists.")
 _key_option = click.option("--key", help="The root public key. Default: the workspace's.")
+_every_option = click.option(
+    "--every-signature",
+    "every",
+    is_flag=True,
+    help="Also check the refusals that the last of their commit vouches for. Slower.",
+)
 #: How a record begins as text.
 _RECEIPT_TEXT = "0oR"
 
@@ -42,7 +54,7 @@ def session(**_: object) -> None:
 @invoked
 def status(invocation: Invocation) -> None:
     """Show the open session."""
-    for current in list_sessions(invocation.open().chain)[-1:]:
+    for current in list_sessions(invocation.open())[-1:]:
         shown = {name: current[name] for name in ("session", "name", "started_at", "records")}
         invocation.report(current, ["open session", *fields(**shown)])
 
@@ -51,7 +63,7 @@ def status(invocation: Invocation) -> None:
 @invoked
 def list_(invocation: Invocation) -> None:
     """List the sessions, oldest first."""
-    sessions = list_sessions(invocation.open().chain)
+    sessions = list_sessions(invocation.open())
     lines = (
         f"{each['session']}  {each['started_at']}  {'open' if each['open'] else 'sealed':<6}  "
         f"{count(each['records'], 'record'):>18}  {each['name'] or ''}"
@@ -81,11 +93,11 @@ def close(invocation: Invocation, out: Path, force: bool, accept_loss: bool) -> 
     with new_file(out, overwrite=force) as file:
         seal, _ = seal_session(workspace, accept_loss=accept_loss)
         try:
-            file.writelines(package_records(workspace.chain, seal))
+            file.writelines(package_records(workspace, seal))
         except OSError as error:
             retry = f"run `session export {seal.session} --out FILE`"
             raise InvalidInput(f"sealed, but not written ({error.strerror}): {retry}") from None
-    _report_package(invocation, "session sealed", workspace.chain, seal, out)
+    _report_package(invocation, "session sealed", workspace, seal, out)
 
 
 @session.command()
@@ -95,16 +107,17 @@ def close(invocation: Invocation, out: Path, force: bool, accept_loss: bool) -> 
 @invoked
 def export(invocation: Invocation, name: str, out: Path, force: bool) -> None:
     """Write a sealed session's package again, by its id or name."""
-    chain = invocation.open().chain
-    seal = find_seal(chain, name)
+    workspace = invocation.open()
+    seal = find_seal(workspace, name)
     with new_file(out, overwrite=force) as file:
-        file.writelines(package_records(chain, seal))
-    _report_package(invocation, "session exported", chain, seal, out)
+        file.writelines(package_records(workspace, seal))
+    _report_package(invocation, "session exported", workspace, seal, out)
 
 
 @click.command()
 @click.argument("file", required=False)
 @_key_option
+@_every_option
 @click.option(
     "--against",
     multiple=True,
@@ -112,15 +125,17 @@ def export(invocation: Invocation, name: str, out: Path, force: bool) -> None:
     help="A receipt, seal or package kept elsewhere, which the ledger must still hold.",
 )
 @invoked
-def verify(invocation: Invocation, file: str | None, key: str | None, against: list[str]) -> None:
-    """Check every signature, link and right.
+def verify(
+    invocation: Invocation, file: str | None, key: str | None, against: list[str], every: bool
+) -> None:
+    """Check the signatures, and every link and right.
 
     FILE is a package or a receipt (or the receipt's text, or - for stdin), and needs only --key.
     Without FILE, checks the workspace's whole ledger.
     """
     if file and against:
         raise click.UsageError("--against tests the ledger, so it goes without FILE")
-    outcome = _verify(invocation, file, key, against)
+    outcome = _verify(invocation, file, key, against, every)
     invocation.report(outcome, _outcome_lines(outcome))
     sys.exit(0 if outcome["ok"] else FAILED)
 
@@ -128,16 +143,19 @@ def verify(invocation: Invocation, file: str | None, key: str | None, against: l
 @click.command()
 @click.argument("file", required=False)
 @_key_option
+@_every_option
 @_out_option
 @invoked
-def report(invocation: Invocation, file: str | None, key: str | None, out: Path) -> None:
+def report(
+    invocation: Invocation, file: str | None, key: str | None, out: Path, every: bool
+) -> None:
     """Write an incident report as one HTML page. Exits as `verify` does."""
-    from treeship_a2a.control.report import render_report
+    from treeship_a2a.admin.report import render_report
 
     if file and out.exists() and os.path.exists(file) and out.samefile(file):
         raise InvalidInput("--out names the evidence itself")
     with new_file(out, overwrite=out.suffix.lower() in (".html", ".htm")) as page:
-        outcome = _verify(invocation, file, key, [])
+        outcome = _verify(invocation, file, key, [], every)
         page.write(render_report(outcome).encode())
     result = {"ok": outcome["ok"], "fault": outcome["fault"], "report": str(out.absolute())}
     invocation.report(result, [headline(outcome), *fields(report=result["report"])])
@@ -145,7 +163,7 @@ def report(invocation: Invocation, file: str | None, key: str | None, out: Path)
 
 
 def _report_package(
-    invocation: Invocation, heading: str, chain: Chain, seal: Record, out: Path
+    invocation: Invocation, heading: str, workspace: Workspace, seal: Record, out: Path
 ) -> None:
     result = {
         "session": seal.session,
@@ -153,21 +171,24 @@ def _report_package(
         "records": len(seal.payload.get("context", ())) + seal.payload["count"] + 1,
         "seal": seal.id,
     }
-    as_text = to_base64url(seal.encode(chain.keyring.credentials(seal.kid)))
+    as_text = seal_as_text(workspace, seal)
     invocation.report({**result, "seal_record": as_text}, [heading, *fields(**result)])
 
 
-def _verify(invocation: Invocation, file: str | None, key: str | None, kept: list[str]) -> Outcome:
+def _verify(
+    invocation: Invocation, file: str | None, key: str | None, kept: list[str], every: bool
+) -> Outcome:
     root = parse_public_key(key) if key is not None else None
     with ExitStack() as stack:
         progress = stack.enter_context(_progress())
         if file is None:
-            chain = invocation.open().chain
+            workspace = invocation.open()
             files = [stack.enter_context(_opened(name)) for name in kept]
-            return verify_ledger(chain, root or chain.config.root, files, progress)
-        with suppress(NoWorkspace):
-            root = root or read_config(invocation.location).root
-        return verify_file(stack.enter_context(_opened(file)), root, progress)
+            return verify_ledger(workspace, root, files, progress, every_signature=every)
+        root = root or pinned_root(invocation.location)
+        return verify_file(
+            stack.enter_context(_opened(file)), root, progress, every_signature=every
+        )
 
 
 @contextmanager

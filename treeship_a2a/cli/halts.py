@@ -7,16 +7,15 @@ from typing import Any
 
 import click
 
+from treeship_a2a.admin.fleet import BRIEF_WAIT, Report
+from treeship_a2a.admin.orders import give_halt, give_lift
+from treeship_a2a.admin.status import list_halts, read_status
 from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked
-from treeship_a2a.control.fleet import BRIEF_WAIT, Report
-from treeship_a2a.control.listing import list_halts
-from treeship_a2a.control.orders import give_halt, give_lift
-from treeship_a2a.control.status import read_status
 from treeship_a2a.core.actors import EVERYONE
-from treeship_a2a.core.errors import InvalidInput, NoRight, NoWorkspace, WorkspaceError
 from treeship_a2a.core.halts import SCOPES
-from treeship_a2a.core.presence import SHOWN_FOR
+from treeship_a2a.core.reports import SHOWN_FOR
 from treeship_a2a.core.text import count
+from treeship_a2a.errors import InvalidInput, NoRight, NoWorkspace, WorkspaceError
 from treeship_a2a.sources.demerzel import marker_path
 
 _LONG_WAIT = 10.0
@@ -258,7 +257,8 @@ def _status_lines(state: Report) -> Iterator[str]:
             "up to date" if gate["current"] else "LAGGING" if gate["verified"] else "UNVERIFIED",
             f"{gate['running']} running",
         ]
-        yield f"  {gate['host']} pid {gate['pid']} {gate['agent'] or '-'}: {', '.join(facts)}"
+        agents = " ".join(sorted({point["agent"] for point in gate["points"]} - {None})) or "-"
+        yield f"  {gate['host']} pid {gate['pid']} {agents}: {', '.join(facts)}"
         for label, cause in (("outage", gate["outage"]), ("no receipts", gate["receipts_failing"])):
             if cause:
                 yield f"    {label}: {cause}"

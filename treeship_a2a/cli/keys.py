@@ -5,14 +5,21 @@ from typing import Any
 
 import click
 
+from treeship_a2a.admin.keys import (
+    ROLES,
+    add_key,
+    describe_key,
+    list_keys,
+    make_key,
+    own_key,
+    retire_key,
+    rotate_key,
+)
+from treeship_a2a.admin.setup import initialise
+from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.cli.common import Invocation, fields, invoked, new_passphrase, shared_options
-from treeship_a2a.control.keys import ROLES, add_key, describe_key, own_key, retire_key, rotate_key
-from treeship_a2a.control.setup import initialise
-from treeship_a2a.control.workspace import Workspace
-from treeship_a2a.core.ed25519 import format_public_key
-from treeship_a2a.core.errors import InvalidInput
-from treeship_a2a.core.keyring import RIGHTS
-from treeship_a2a.store.keyfile import create_key
+from treeship_a2a.core.keys import RIGHTS
+from treeship_a2a.errors import InvalidInput
 
 _INIT_HEADINGS = {
     "created": "workspace created",
@@ -42,7 +49,7 @@ def init(invocation: Invocation, ledger: str | None, root: str | None, protect: 
     passphrase = new_passphrase(protect)
     outcome = initialise(location, passphrase)
     workspace = Workspace(location, passphrase=passphrase)
-    result = {"status": outcome, **own_key(workspace), "ledger": workspace.chain.ledger.name}
+    result = {"status": outcome, **own_key(workspace)}
     lines = [_INIT_HEADINGS[outcome], *_key_fields(result), *fields(ledger=result["ledger"])]
     invocation.report(result, lines + _enrolment_hint(result))
 
@@ -63,11 +70,10 @@ def show(invocation: Invocation) -> None:
 
 @keys.command(name="list")
 @invoked
-def list_keys(invocation: Invocation) -> None:
+def list_(invocation: Invocation) -> None:
     """List every key, with its rights."""
     workspace = invocation.open()
-    workspace.chain.read_ledger()
-    listed = [describe_key(key) for key in workspace.chain.keyring.keys.values()]
+    listed = list_keys(workspace)
     lines = (
         f"{key['key_id']}  {'retired' if key['retired_by'] else 'active':<7}  "
         f"{','.join(key['rights']):<22}  {key['name']}"
@@ -84,11 +90,7 @@ def new(invocation: Invocation, out: Path, protect: bool) -> None:
     """Make a private key where it will be used. Needs no workspace."""
     if out.exists():
         raise InvalidInput(f"{out} exists, and a key is never overwritten")
-    try:
-        key = create_key(out, new_passphrase(protect))
-    except OSError as error:
-        raise InvalidInput(f"{out} cannot be written: {error.strerror}") from None
-    result = {"key_id": key.id, "public_key": format_public_key(key.public), "file": str(out)}
+    result = make_key(out, new_passphrase(protect))
     invocation.report(result, ["key made", *fields(**result), *_enrolment_hint(result)])
 
 

@@ -2,17 +2,15 @@
 
 import json
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import click
 
+from treeship_a2a.admin.history import inspect_record, read_log, time_bound
 from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked
-from treeship_a2a.control.history import describe_row, find_row, follow, inspect_row, time_bound
 from treeship_a2a.core.actors import uris_of
 from treeship_a2a.core.records import BLOCKED, ORDER_KINDS
 from treeship_a2a.core.text import printable
-from treeship_a2a.store.ledger import Row, Search
 
 _KINDS = sorted({BLOCKED, *ORDER_KINDS})
 
@@ -34,24 +32,21 @@ _KINDS = sorted({BLOCKED, *ORDER_KINDS})
 @invoked
 def log(invocation: Invocation, following: bool, **filters: Any) -> None:
     """Print the ledger's records, oldest first. It does not verify them."""
-    search = Search(
+    records = read_log(
+        invocation.open(),
+        following=following,
         after_seq=filters["after_seq"],
         kinds=[kind.removesuffix(".v1") + ".v1" for kind in filters["kinds"]],
         actor=filters["actor"] if filters["actor"] in ("*", None) else _as_uri(filters["actor"]),
         since=time_bound(filters["since"]),
         until=time_bound(filters["until"]),
     )
-    chain = invocation.open().chain
-    chain.read_ledger()
-    rows: Iterable[Row | None] = follow(chain, search) if following else chain.ledger.rows(search)
-    for row in rows:
-        if row is None:
+    for record in records:
+        if record is None:
             sys.stdout.flush()
         else:
-            record = describe_row(chain, row)
             line = json.dumps(record) if invocation.as_json else printable(_summary(record))
             sys.stdout.write(line + "\n")
-    sys.stdout.flush()
 
 
 @click.command()
@@ -59,9 +54,7 @@ def log(invocation: Invocation, following: bool, **filters: Any) -> None:
 @invoked
 def show(invocation: Invocation, record_id: str) -> None:
     """Show one record, by its id or position, and whether it verifies."""
-    chain = invocation.open().chain
-    chain.read_ledger()
-    record = inspect_row(chain, find_row(chain, record_id))
+    record = inspect_record(invocation.open(), record_id)
     verdict = "verifies" if record["verifies"] else f"DOES NOT VERIFY: {record['problem']}"
     lines = [f"{record['id']} {verdict}"]
     lines += fields(

@@ -4,18 +4,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from treeship_a2a.admin.fleet import BRIEF_WAIT
+from treeship_a2a.admin.history import inspect_record, latest_refusals
+from treeship_a2a.admin.keys import own_key
+from treeship_a2a.admin.orders import give_halt, give_lift
+from treeship_a2a.admin.status import list_halts, read_status
+from treeship_a2a.admin.tokens import Token
+from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.console.requests import HaltOrder, LiftOrder, ReceiptQuery, Terms
-from treeship_a2a.control.fleet import BRIEF_WAIT
-from treeship_a2a.control.history import describe_row, find_row, inspect_row
-from treeship_a2a.control.keys import own_key
-from treeship_a2a.control.listing import list_halts
-from treeship_a2a.control.orders import give_halt, give_lift
-from treeship_a2a.control.status import read_status
-from treeship_a2a.control.workspace import Workspace
-from treeship_a2a.core.errors import InvalidInput, TreeshipError, WorkspaceError
-from treeship_a2a.core.records import BLOCKED
-from treeship_a2a.store.ledger import Search
-from treeship_a2a.store.tokens import Token
+from treeship_a2a.errors import InvalidInput, TreeshipError
 
 Document = dict[str, Any]
 
@@ -76,32 +73,19 @@ def _gates(call: Call) -> Document:
 
 
 def _receipts(call: Call) -> Document:
-    chain, query = call.workspace.chain, call.terms
-    chain.refresh()
-    search = Search(
-        before_seq=query.before_seq, kinds=[BLOCKED], actor=query.actor, newest_first=True
-    )
-    rows = chain.ledger.page(search, query.limit)
-    return {
-        "receipts": [describe_row(chain, row) for row in rows],
-        "next": rows[-1].seq if len(rows) == query.limit else None,
-    }
+    page = latest_refusals(call.workspace, **call.terms.model_dump())
+    return {"receipts": page, "next": page[-1]["seq"] if len(page) == call.terms.limit else None}
 
 
 def _receipt(call: Call) -> Document:
-    chain = call.workspace.chain
-    chain.refresh()
     try:
-        return inspect_row(chain, find_row(chain, call.path["id"]))
+        return inspect_record(call.workspace, call.path["id"])
     except InvalidInput as error:
         raise NotFound(str(error)) from None
 
 
 def _ready(call: Call) -> Document:
-    view = call.workspace.view
-    view.refresh()
-    if outage := view.outage():
-        raise WorkspaceError(outage)
+    call.workspace.halts()  # raises if a source cannot be read
     return {"ready": True}
 
 

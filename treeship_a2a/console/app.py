@@ -16,14 +16,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from treeship_a2a.admin.tokens import Token, Tokens
+from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.console.api import OPERATIONS, Call, Document, NotFound, Operation
 from treeship_a2a.console.events import stream_events
 from treeship_a2a.console.openapi import describe_api
 from treeship_a2a.console.requests import Terms
-from treeship_a2a.control.workspace import Workspace
-from treeship_a2a.core.errors import InvalidInput, NoRight, OrderRejected, TreeshipError
-from treeship_a2a.store.location import PathArgument, locate
-from treeship_a2a.store.tokens import Token, Tokens
+from treeship_a2a.errors import InvalidInput, NoRight, OrderRejected, TreeshipError
+from treeship_a2a.settings import PathArgument, locate
 
 logger = logging.getLogger("treeship_a2a")
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from treeship_a2a.core.errors import InvalidInput
+from treeship_a2a.errors import InvalidInput
 
 EVERYONE = "*"
 ANONYMOUS = "unknown://anonymous"

@@ -1,11 +1,9 @@
 """The audit of a whole ledger or one sealed session, record by record."""
 
 from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.errors import InvalidInput, InvalidRecord
 from treeship_a2a.core.findings import Findings
 from treeship_a2a.core.halts import LEDGER, HaltSet
-from treeship_a2a.core.keyring import Keyring
-from treeship_a2a.core.orders import OrderBook, is_recovery
+from treeship_a2a.core.keys import Keyring
 from treeship_a2a.core.records import (
     BLOCKED,
     HALT,
@@ -15,8 +13,10 @@ from treeship_a2a.core.records import (
     Record,
     decode_record,
 )
+from treeship_a2a.core.state import OrderBook, is_recovery
 from treeship_a2a.core.stretches import Case, Sighting, Single, Stretch
 from treeship_a2a.core.times import parse_time
+from treeship_a2a.errors import InvalidInput, InvalidRecord
 
 
 class Fault(Exception):
@@ -34,7 +34,7 @@ class Audit:
     """Feed it every record in order, then call `finish`. Both raise Fault."""
 
     def __init__(self, keyring: Keyring, *, is_package: bool) -> None:
-        self.book = OrderBook(keyring, HaltSet())
+        self.book = OrderBook(keyring)
         self.findings = Findings()
         self.records = 0
         self.last: Record | None = None
@@ -176,7 +176,7 @@ class Audit:
             self.findings.note_case(case, refusals)
         if faults:
             raise min(faults, key=lambda fault: fault.seq or 0)
-        self.findings.note_times(stretch)
+        self.findings.note_stretch(stretch)
         self.records += stretch.last.seq - stretch.first.seq + 1
         self.last = stretch.last
 
@@ -200,7 +200,7 @@ class Audit:
             raise InvalidRecord(f"its gate had applied {lift.id}, the lift of the halt it cites")
         if halt.id not in self._alone:
             self._alone[halt.id] = HaltSet([halt])
-        if not self._alone[halt.id].match(_actors_of(case), case.work or "task", lambda: 0):
+        if not self._alone[halt.id].match(_actors_of(case), case.work or "task", 0):
             raise InvalidRecord(f"it cites {halt.id}, which did not cover {case.actor:.200}")
         if halt.expires_at is not None and halt.has_expired(parse_time(latest[0])):
             raise Fault(f"it cites {halt.id}, which had expired", *latest[1:])

@@ -8,8 +8,8 @@ from functools import cache
 from hashlib import sha256
 from typing import Any
 
-from treeship_a2a.core.errors import InvalidInput
 from treeship_a2a.core.text import from_base64url, to_base64url
+from treeship_a2a.errors import InvalidInput
 
 KEY_SIZE = 32
 SIGNATURE_SIZE = 64

@@ -5,14 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from treeship_a2a.core.ed25519 import key_id
-from treeship_a2a.core.errors import InvalidInput
 from treeship_a2a.core.halts import LEDGER
-from treeship_a2a.core.keyring import Key
-from treeship_a2a.core.orders import OrderBook
+from treeship_a2a.core.keys import Key
+from treeship_a2a.core.receipts import STAGES
 from treeship_a2a.core.records import HALT, KEY, Record, to_json
-from treeship_a2a.core.refusals import STAGES
+from treeship_a2a.core.state import OrderBook
 from treeship_a2a.core.stretches import Case, Stretch
 from treeship_a2a.core.times import parse_time
+from treeship_a2a.errors import InvalidInput
 
 MAX_ROWS = 1000
 OTHERS = "(others)"
@@ -23,7 +23,7 @@ _BUCKET_WIDTHS = (1, 5, 30, 60, 300, 1800, 3600, 21600, 86400, 604800)
 class Findings:
     def __init__(self) -> None:
         self.timeline: list[dict[str, Any]] = []
-        self.refusals = self.summarised = self.ignored_cancellations = 0
+        self.refusals = self.summarised = self.vouched = self.ignored_cancellations = 0
         self.by_actor: Counter[tuple[str, str, str]] = Counter()
         self.by_stage: Counter[str] = Counter()
         self.by_halt: Counter[str] = Counter()
@@ -82,8 +82,9 @@ class Findings:
     def note_unknown(self, what: str) -> None:
         _count(self.not_understood, what[:80], 1)
 
-    def note_times(self, stretch: Stretch) -> None:
+    def note_stretch(self, stretch: Stretch) -> None:
         self.summarised += stretch.summarised
+        self.vouched += stretch.vouched
         for second, count in stretch.seconds.items():
             with suppress(InvalidInput):
                 self._buckets[int(parse_time(second + "Z")) // self._width * self._width] += count

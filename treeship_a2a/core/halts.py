@@ -1,14 +1,13 @@
 """Halts, and the one rule that says whether a request is halted."""
 
-from _thread import RLock
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, Actors, canonical
-from treeship_a2a.core.errors import InvalidInput
 from treeship_a2a.core.records import Record, is_list_of
 from treeship_a2a.core.times import format_expiry, parse_time
+from treeship_a2a.errors import InvalidInput
 
 #: The kinds of work that each scope stops.
 SCOPES = {
@@ -105,71 +104,23 @@ def text_or_none(value: object) -> str | None:
 
 
 class HaltSet:
-    """The halts not yet lifted, from every source.
-
-    `match` takes no lock: each change swaps in a whole tuple. Hold `lock` to read `applied`
-    and a match as of one moment.
-    """
+    """An immutable set of halts. Of several that name one actor, the first given is cited."""
 
     def __init__(self, halts: Iterable[Halt] = ()) -> None:
-        self.lock = RLock()
-        #: Grows with every change.
-        self.version = 0
-        #: The position of the last ledger order taken in.
-        self.applied = -1
-        self._by_target: dict[str, tuple[Halt, ...]] = {}
-        self._outside: dict[str, list[Halt]] = {}
-        #: What comes before the `/*` of each prefix ever halted.
-        self._stems: set[str] = set()
-        self._longest_prefix = 0
-        for halt in halts:
-            self.add(halt)
-
-    def after_fork(self) -> None:
-        self.lock = RLock()
-
-    def add(self, halt: Halt) -> None:
-        target = canonical(halt.actor)
-        with self.lock:
-            held = self._by_target.get(target, ())
-            if halt in held:
-                return
-            if target.endswith("/*"):
-                self._longest_prefix = max(self._longest_prefix, len(target))
-                self._stems.add(target[:-2])
-            # A receipt cites the first match, and the ledger's halts are the ones it can prove.
-            place = (
-                sum(each.source == LEDGER for each in held) if halt.source == LEDGER else len(held)
-            )
-            self._by_target[target] = (*held[:place], halt, *held[place:])
-            self.version += 1
-
-    def remove(self, halt: Halt) -> None:
-        target = canonical(halt.actor)
-        with self.lock:
-            if rest := tuple(each for each in self._by_target.get(target, ()) if each != halt):
-                self._by_target[target] = rest
-            else:
-                self._by_target.pop(target, None)
-            self.version += 1
-
-    def replace(self, origin: str, halts: list[Halt]) -> None:
-        """Make `halts` all that `origin` contributes, with no moment that lacks one of them."""
-        with self.lock:
-            before = self._outside.get(origin, [])
-            if before == halts:
-                return
-            for halt in halts:
-                self.add(halt)
-            for halt in set(before).difference(halts):
-                self.remove(halt)
-            self._outside[origin] = halts
+        self.all = tuple(halts)
+        self._by_target: dict[str, list[Halt]] = {}
+        for halt in self.all:
+            self._by_target.setdefault(canonical(halt.actor), []).append(halt)
+        self._everyone = self._by_target.get(EVERYONE, [])
+        prefixes = [target[:-1] for target in self._by_target if target.endswith("/*")]
+        self._shortest = min(map(len, prefixes), default=0)
+        self._longest = max(map(len, prefixes), default=0)
+        #: An actor that starts with none of these is under no prefix.
+        self._beginnings = {prefix[: self._shortest] for prefix in prefixes}
 
     def standing(self, now: float) -> list[Halt]:
         """Every halt in force, oldest first."""
-        with self.lock:
-            halts = [halt for held in self._by_target.values() for halt in held]
-        in_force = (halt for halt in halts if not halt.has_expired(now))
+        in_force = (halt for halt in self.all if not halt.has_expired(now))
         return sorted(in_force, key=lambda halt: halt.issued_at or "")
 
     def naming(self, target: str, now: float) -> list[Halt]:
@@ -179,34 +130,31 @@ class HaltSet:
 
     def covering(self, target: str, now: float) -> list[Halt]:
         """The halts in force that stop some work of `target`, itself an actor, prefix or `*`."""
-        held = self._named(target) if target != EVERYONE else ()
-        halts = dict.fromkeys((*held, *self._by_target.get(EVERYONE, ())))
+        halts = dict.fromkeys((*self._at_or_above(canonical(target)), *self._everyone))
         return [h for h in halts if not h.has_expired(now) and target not in h.exempt]
 
-    def match(self, actors: Actors, work: str, clock: Callable[[], float]) -> Match | None:
+    def match(self, actors: Actors, work: str, now: float) -> Match | None:
         """The halt that stops `work` for these actors. One that names an actor beats `*`."""
-        if not self._by_target:
+        if not self.all:
             return None
         caller, claimed, service = actors
         for actor in caller + claimed + service if caller else (*claimed, *service, ANONYMOUS):
-            for halt in self._named(actor):
-                if work in SCOPES[halt.scope] and _holds(halt, actors, clock):
-                    return halt, actor, _trust_in(actor, actors)
-        for halt in self._by_target.get(EVERYONE, ()):
-            if work in SCOPES[halt.scope] and _holds(halt, actors, clock):
+            key = canonical(actor)
+            if key in self._by_target or key[: self._shortest] in self._beginnings:
+                for halt in self._at_or_above(key):
+                    if _holds(halt, actors, work, now):
+                        return halt, actor, _trust_in(actor, actors)
+        for halt in self._everyone:
+            if _holds(halt, actors, work, now):
                 return halt, *principal(actors)
         return None
 
-    def _named(self, actor: str) -> tuple[Halt, ...]:
+    def _at_or_above(self, key: str) -> Iterator[Halt]:
         """The halts of this actor and of each prefix above it, most specific first."""
-        key = canonical(actor)
-        found = self._by_target.get(key, ())
-        if stems := self._stems:
-            key = key[: self._longest_prefix]
-            while key := key.rpartition("/")[0]:
-                if key in stems:
-                    found += self._by_target.get(key + "/*", ())
-        return found
+        yield from self._by_target.get(key, ())
+        key = key[: self._longest]
+        while key := key.rpartition("/")[0]:
+            yield from self._by_target.get(key + "/*", ())
 
 
 def principal(actors: Actors) -> tuple[str, str]:
@@ -224,7 +172,9 @@ def _trust_in(actor: str, actors: Actors) -> str:
     return "configured" if actor in actors.service else "anonymous"
 
 
-def _holds(halt: Halt, actors: Actors, clock: Callable[[], float]) -> bool:
+def _holds(halt: Halt, actors: Actors, work: str, now: float) -> bool:
+    if work not in SCOPES[halt.scope]:
+        return False
     if halt.exempt and not halt.exempt.isdisjoint(actors.caller + actors.service):
         return False
-    return halt.expires_at is None or not halt.has_expired(clock())
+    return not halt.has_expired(now)

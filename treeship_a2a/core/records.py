@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 import cbor2
 
 from treeship_a2a.core.ed25519 import SIGNATURE_SIZE, SigningKey, is_signed_by
-from treeship_a2a.core.errors import InvalidInput, InvalidRecord
 from treeship_a2a.core.text import from_base64url, to_base64url
+from treeship_a2a.errors import InvalidInput, InvalidRecord
 
 RECORD_TYPE = "treeship-a2a/record/v1"
 HALT, BLOCKED, KEY, SESSION = "halt.v1", "blocked.v1", "key.v1", "session.v1"

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from treeship_a2a.core.errors import InvalidRecord
-from treeship_a2a.core.records import BLOCKED, Record
-from treeship_a2a.core.templates import decode_batch
+from treeship_a2a.core.ed25519 import key_id
+from treeship_a2a.core.receipts import VOUCHES, voucher_for
+from treeship_a2a.core.records import BLOCKED, KEY, Record, decode_record
+from treeship_a2a.errors import InvalidRecord
 
 
 class Case(NamedTuple):
@@ -39,6 +40,8 @@ class Stretch:
         #: Refusals in each second, by the timestamp's text up to the second.
         self.seconds: dict[str, int] = {}
         self.summarised = 0
+        #: How many were not checked by their own signature, but by a later one that vouches.
+        self.vouched = 0
         #: The first record by each key.
         self.signers: dict[str, Record] = {}
         self.add(first)
@@ -94,28 +97,66 @@ class Single(NamedTuple):
     signature_checked: bool
 
 
-def examine(batch: Sequence[bytes], keys: dict[str, bytes]) -> list[Stretch | Single]:
+def examine(
+    batch: Sequence[bytes], keys: dict[str, bytes], every_signature: bool
+) -> list[Stretch | Single]:
     """Check the signatures in `batch` and fold its refusals into stretches."""
-    # One pass for each kind of work: mixed, they push each other out of the processor's cache.
-    records = list(decode_batch(batch))
-    signed = [bool(r and r.kid in keys and r.is_signed_by(keys[r.kid])) for r in records]
+    records = list(map(_decoded, batch))
+    # Whether a key that the batch itself grants is to be believed is the audit's to say.
+    granted = (each.payload.get("public_key") for each in records if each and each.kind == KEY)
+    keys = {key_id(public): public for public in granted if isinstance(public, bytes)} | keys
+    signed, vouched = _signed_and_vouched(batch, records, keys, every_signature)
     items: list[Stretch | Single] = []
     stretch = None
-    for data, record, is_signed in zip(batch, records, signed, strict=True):
-        if (
-            record
-            and is_signed
-            and record.kind == BLOCKED
-            and not (record.credentials or record.crit)
-        ):
+    for place, record in enumerate(records):
+        is_vouched = place in vouched
+        if record and _is_plain_refusal(record) and (is_vouched or place in signed):
             try:
                 if stretch and stretch.is_continued_by(record):
                     stretch.add(record)
                 else:
                     items.append(stretch := Stretch(record))
+                stretch.vouched += is_vouched
                 continue
             except InvalidRecord:
                 pass
         stretch = None
-        items.append(Single(data, is_signed))
+        items.append(Single(batch[place], place in signed))
     return items
+
+
+def _decoded(data: bytes) -> Record | None:
+    try:
+        return decode_record(data)
+    except InvalidRecord:
+        return None
+
+
+def _is_plain_refusal(record: Record) -> bool:
+    return record.kind == BLOCKED and not (record.credentials or record.crit)
+
+
+def _signed_and_vouched(
+    batch: Sequence[bytes],
+    records: Sequence[Record | None],
+    keys: dict[str, bytes],
+    every_signature: bool,
+) -> tuple[set[int], set[int]]:
+    """The places of the records with a good signature, and of those that one vouches for."""
+    signed: set[int] = set()
+    vouched: set[int] = set()
+    for place, record in reversed(list(enumerate(records))):
+        if place in vouched or not record or record.kid not in keys:
+            continue
+        if not record.is_signed_by(keys[record.kid]):
+            continue
+        signed.add(place)
+        match None if every_signature else record.meta.get(VOUCHES):
+            # A voucher that does not fit proves nothing, and each signature then speaks for itself.
+            case {"count": int(count)} as voucher if 0 < count <= place:
+                before = range(place - count, place)
+                if voucher == voucher_for(batch[place - count : place]):
+                    vouched.update(
+                        at for at in before if (each := records[at]) and each.kid == record.kid
+                    )
+    return signed, vouched

@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from treeship_a2a.core.errors import InvalidInput
+from treeship_a2a.errors import InvalidInput
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])\s*"

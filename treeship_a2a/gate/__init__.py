@@ -1,1 +1,1 @@
-"""A fresh view of the halts, one verdict, and one recorder of refusals."""
+"""One monitor of the sources, one decision, and one recorder of refusals."""

@@ -1,7 +1,7 @@
 """How many receipts a process signs, so that a flood cannot fill the disk."""
 
 from treeship_a2a.core.actors import canonical
-from treeship_a2a.core.refusals import Verdict
+from treeship_a2a.core.receipts import Verdict
 
 #: Each is both the burst and what is regained in a day.
 PER_ACTOR = 10_000

@@ -1,28 +1,30 @@
-"""The gate: asks whether work may go on, and signs a refusal when it may not."""
+"""The gate: decides whether work may go on, and signs a refusal when it may not."""
 
+import asyncio
 import logging
-import os
-import sys
 import time
-import weakref
 from collections.abc import Awaitable, Iterable
 from time import monotonic
 from typing import Any
 
+from treeship_a2a import settings
 from treeship_a2a.core.actors import Actors, uris_of
-from treeship_a2a.core.errors import Halted, InvalidInput, Unavailable
-from treeship_a2a.core.halts import LEDGER, WORK_KINDS, Halt
-from treeship_a2a.core.refusals import Refusal, Verdict
-from treeship_a2a.core.text import printable
-from treeship_a2a.gate.freshness import Freshness
-from treeship_a2a.gate.metrics import register_metrics
-from treeship_a2a.gate.view import View, is_strict
-from treeship_a2a.gate.watch import Watch, live_watches
-from treeship_a2a.store.location import Location, PathArgument, locate
+from treeship_a2a.core.ed25519 import format_public_key
+from treeship_a2a.core.halts import WORK_KINDS, Halt
+from treeship_a2a.core.receipts import Refusal, Verdict
+from treeship_a2a.errors import Halted, InvalidInput, Unavailable
+from treeship_a2a.gate.monitor import Monitor, Setup, monitor_for, monitors
+from treeship_a2a.gate.reporter import Point
+from treeship_a2a.gate.snapshot import Decision
+from treeship_a2a.gate.tasks import Duty, Run
+from treeship_a2a.gate.telemetry import register_metrics
+from treeship_a2a.ledger.config import read_config
+from treeship_a2a.ledger.workspace import create_if_local
+from treeship_a2a.settings import Location, PathArgument
 
 logger = logging.getLogger("treeship_a2a")
 
-DEFAULT_STALENESS = 5.0
+_START_POLL = 0.002
 
 
 class Gate:
@@ -34,7 +36,8 @@ class Gate:
         agent: This service's own actor; else `$TREESHIP_ACTOR`.
         strict: Whether to refuse when the check cannot run; true unless `TREESHIP_STRICT=0`.
         work: `task`, `batch` or `loop`, which decides the scopes that apply.
-        stages: What `status` shows as this gate's coverage.
+        stages: What one of this package's enforcement points covers. Those may be made on an
+            event loop, so their gate does not wait here for its first reading.
     """
 
     def __init__(
@@ -44,42 +47,39 @@ class Gate:
         agent: str | None = None,
         strict: bool | None = None,
         work: str = "task",
-        stages: Iterable[str] = ("check",),
+        stages: Iterable[str] = (),
     ) -> None:
         if work not in WORK_KINDS:
             raise InvalidInput(f"work is one of {', '.join(WORK_KINDS)}, not {work!r}")
-        self.location = locate(workspace)
-        self.service = uris_of(agent or os.environ.get("TREESHIP_ACTOR"))
-        self.strict = is_strict(strict)
+        self.location = settings.locate(workspace)
+        self.service = uris_of(settings.own_actor(agent))
+        self.strict = settings.is_strict(strict)
         self.work = work
-        #: Gates with equal `rules` give the same verdicts.
-        self.rules = (self.location, self.service, work)
-        self._view = View(self.location, work)
-        self._outage_told = False
+        self.point = Point(
+            next(iter(self.service), None), work, self.strict, {*stages} or {"check"}
+        )
         self._warned: set[str] = set()
-        settings = {"agent": next(iter(self.service), None), "work": work, "strict": self.strict}
-        self.freshness = Freshness(self._view, _staleness_bound(), strict=self.strict)
-        self.watch = Watch(self._view, self.freshness, dict(settings))
-        self._halts, self._presence = self._view.halts, self.watch.presence
-        self._presence.coverage.update(stages)
-        weakref.finalize(self, self.watch.dismiss_threads).atexit = False
+        setup = Setup(
+            self.location, settings.surroundings(), settings.staleness_bound(), settings.host_name()
+        )
         register_metrics()
-        self.watch.refresh()
+        self._monitor = monitor_for(setup, self.point)
+        self._is_closed = False
+        logger.info("obeying the workspace at %s", self.location.path)
+        if not stages:
+            self.catch_up()
 
     def check(self, actor: str | None = None) -> Halt | None:
         """The halt that stands against `actor` or this service, or None. Signs nothing.
 
         Raises Unavailable when no known halt applies and the check cannot run.
         """
-        freshness = self.freshness
-        if freshness.looks_left or monotonic() >= freshness.until:
-            self.watch.refresh()
-        self._presence.seen[actor] = None
-        if match := self._halts.match(self._actors(actor), self.work, time.time):
-            return match[0]
-        if freshness.outage or self._outage_told:
-            self.on_outage(freshness.outage)
-        return None
+        decision = self.decide(self._actors(actor))
+        if decision is None:
+            return None
+        if isinstance(decision, Unavailable):
+            raise decision
+        return decision.halt
 
     async def admit(self, actor: str | None = None) -> None:
         """Return if `actor` may go on. Otherwise sign a refusal and raise Halted.
@@ -89,49 +89,74 @@ class Gate:
         await self.enforce(self._actors(actor), "check")
 
     def close(self) -> None:
-        """Record what is pending and stop the gate's threads. Exit does this too."""
-        self.watch.close()
+        """Record what is pending and leave the list of gates. Exit does this too."""
+        if not self._is_closed and not self._monitor.is_closed:
+            self._is_closed = True
+            self._monitor.release(self.point)
 
     # What follows is for the package's own enforcement points.
 
-    async def enforce(self, actors: Actors, stage: str, **details: Any) -> None:
-        if verdict := self.judge(actors):
-            raise await self.refuse(verdict, stage, **details)
-        self.on_outage(self.freshness.outage)
+    def decide(self, actors: Actors, doubt: str | None = None) -> Decision:
+        """The one decision. `doubt` says why `actors` may be incomplete.
 
-    def judge(self, actors: Actors, *, just_admitted: bool = False) -> Verdict | None:
-        """The verdict by the halts that are known; `freshness.outage` says if that is all."""
-        # No halt file could undo a refusal by the ledger, so a flood need not look for one.
-        if monotonic() < self.freshness.until and self._presence.seen.get(actors, 0) is None:
-            verdict = self._view.verdict(actors)
-            if verdict and verdict.halt.source == LEDGER:
-                return verdict
-        if not just_admitted or monotonic() >= self.freshness.until:
-            self.watch.refresh()
-        seen, version = self._presence.seen, self._halts.version
-        if seen.get(actors) == version:
+        On an event loop, await `started` first.
+        """
+        if monotonic() < self._monitor.fresh_until:
+            snapshot = self._monitor.snapshot
+        else:
+            monitor = self._live_monitor()
+            while monitor.is_starting():
+                time.sleep(_START_POLL)
+            snapshot = monitor.look()
+        self.point.seen[actors] = None
+        decision = snapshot.decide(actors, self.work)
+        if decision is None and doubt:
+            decision = Unavailable(doubt)
+        if not self.strict and isinstance(decision, Unavailable):
+            self._monitor.reporter.note_unchecked(decision.args[0])
             return None
-        verdict = self._view.verdict(actors)
-        seen[actors] = None if verdict else version
-        return verdict
+        return decision
 
-    def on_outage(self, cause: str | None) -> None:
-        """Raise Unavailable for work about to be admitted unchecked, unless not strict."""
-        if cause and self.strict:
-            raise Unavailable(cause)
-        if cause and not self._outage_told:
-            sys.stderr.write(
-                f"treeship-a2a: admitting work unchecked, as strict is off: {printable(cause)}\n"
-            )
-        self._outage_told = cause is not None
+    async def started(self) -> None:
+        """Wait for a new monitor's first reading, and leave the event loop free meanwhile."""
+        while self._live_monitor().is_starting():  # noqa: ASYNC110
+            await asyncio.sleep(_START_POLL)
+
+    def catch_up(self) -> None:
+        self._live_monitor().catch_up()
 
     def refuse(self, verdict: Verdict, stage: str, **details: Any) -> Awaitable[Halted]:
-        return self.watch.recorder.record(Refusal(verdict, stage, details))
+        return self._live_monitor().recorder.record(Refusal(verdict, stage, details))
+
+    async def enforce(self, actors: Actors, stage: str, **details: Any) -> None:
+        await self.started()
+        decision = self.decide(actors)
+        if isinstance(decision, Verdict):
+            raise await self.refuse(decision, stage, **details)
+        if decision:
+            raise decision
+
+    def take_on(self, run: Run, actors: Actors, doubt: str | None) -> Decision:
+        """List a run, and then decide on it, so that the one or the other meets any new halt."""
+        monitor = self._live_monitor()
+        snapshot = monitor.snapshot if monotonic() < monitor.fresh_until else monitor.look()
+        if not any(duty.gate is self and duty.actors == actors for duty in run.duties):
+            run.duties += (Duty(self, actors, monitor.roster, snapshot.serial),)
+        monitor.roster.runs.add(run)
+        return self.decide(actors, doubt)
 
     def warn_once(self, message: str, *arguments: object) -> None:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message, *arguments)
+
+    def _live_monitor(self) -> Monitor:
+        """After `close` or a fork, the next use starts anew."""
+        monitor = self._monitor
+        if self._is_closed or monitor.is_closed:
+            self._monitor = monitor_for(monitor.setup, self.point, monitor.snapshot)
+            self._is_closed = False
+        return self._monitor
 
     def _actors(self, actor: str | None) -> Actors:
         # Half the time of calling the class, which shows in `check`.
@@ -143,18 +168,12 @@ def ready() -> bool:
 
     A halt does not make it false: a halted service must stay reachable to say so.
     """
-    watches = [watch for watch in list(live_watches) if watch.is_wanted]
-    for watch in watches:
-        watch.refresh()
-    return bool(watches) and not any(watch.freshness.outage for watch in watches)
+    live = [monitor for monitor in list(monitors.values()) if monitor.reporter.points]
+    return bool(live) and not any(monitor.look().outage for monitor in live)
 
 
-def _staleness_bound() -> float:
-    text = os.environ.get("TREESHIP_A2A_STALENESS", "").strip()
-    try:
-        seconds = float(text or DEFAULT_STALENESS)
-    except ValueError:
-        seconds = 0.0
-    if not 1 <= seconds <= 3600:
-        raise InvalidInput(f"$TREESHIP_A2A_STALENESS is 1 to 3600 seconds, not {text!r}")
-    return seconds
+def root_key(workspace: PathArgument | None) -> str:
+    """The root public key of the workspace that a gate would obey, and would create."""
+    location = settings.locate(workspace)
+    create_if_local(location)
+    return format_public_key(read_config(location).root)

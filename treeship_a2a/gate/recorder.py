@@ -10,12 +10,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.errors import Halted
-from treeship_a2a.core.refusals import Refusal
+from treeship_a2a.core.receipts import MAX_COMMIT, Refusal
 from treeship_a2a.core.text import printable
+from treeship_a2a.errors import Halted
 from treeship_a2a.gate.budget import SUMMARIES, Allowance, Budget
-from treeship_a2a.gate.signing import sign_refusals
-from treeship_a2a.store.writer import Writer
+from treeship_a2a.ledger.writer import Writer
 
 logger = logging.getLogger("treeship_a2a")
 
@@ -26,7 +25,6 @@ _PATIENCE_WHEN_FAILING = 0.25
 _LONGEST_TURN = 0.05
 _SUMMARY_DELAY = 1.0
 _ACTORS_PER_SUMMARY_ROUND = 32
-_MAX_BATCH = 512
 
 WITHOUT_RECEIPT = "without receipt"
 #: This process's refusals by stage, and those without a receipt. Metrics must outlive a gate.
@@ -42,14 +40,6 @@ class _Waiter(NamedTuple):
 class Recorder:
     def __init__(self, writer: Callable[[], Writer]) -> None:
         self._writer = writer
-        self._reset()
-
-    def after_fork(self) -> None:
-        """Start afresh: what the parent had queued or counted is the parent's to record."""
-        totals.clear()
-        self._reset()
-
-    def _reset(self) -> None:
         now = time.monotonic()
         #: Why receipts cannot be written, while they cannot.
         self.failure: str | None = None
@@ -84,7 +74,7 @@ class Recorder:
         return answer
 
     def release_overdue(self) -> None:
-        """Answer the callers of a writer that is stuck. Each round of the gate calls this."""
+        """Answer the callers of a writer that is stuck. The monitor calls this each tick."""
         if not self._queue and not self._being_written:
             return
         patience = _PATIENCE_WHEN_FAILING if self.failure else _PATIENCE
@@ -147,7 +137,7 @@ class Recorder:
                     self._thread = None
                     return
                 is_last = self._closing and not self._queue
-                batch, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
+                batch, self._queue = self._queue[:MAX_COMMIT], self._queue[MAX_COMMIT:]
                 self._being_written = batch
                 summaries = self._due_summaries()
             if (batch or summaries) and not self._write(batch, summaries) and is_last:
@@ -165,7 +155,7 @@ class Recorder:
     def _write(self, batch: list[_Waiter], summaries: list[Refusal]) -> bool:
         signed: list[Halted] = []
         try:
-            signed = sign_refusals(self._writer(), [w.refusal for w in batch] + summaries)
+            signed = self._writer().sign_refusals([w.refusal for w in batch] + summaries)
         except Exception as error:  # whatever went wrong, the callers still get their refusal
             self._note_failure(str(error))
         with self._lock:

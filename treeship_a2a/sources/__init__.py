@@ -1,1 +1,1 @@
-"""Halts given outside the ledger: Treeship, Demerzel and plain files."""
+"""Where halts come from. Each source has one `poll()`."""

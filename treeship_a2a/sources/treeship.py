@@ -1,12 +1,18 @@
 """The halts of real Treeship workspaces, read in place and never written."""
 
 import os
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
-from treeship_a2a.core.halts import Halt, HaltSet, text_or_none
+from treeship_a2a.core.halts import Halt, text_or_none
+from treeship_a2a.core.times import parse_time
+from treeship_a2a.errors import InvalidInput, InvalidRecord, WorkspaceError
+from treeship_a2a.files import WatchedPath, stamp_of
+from treeship_a2a.settings import Surroundings
+from treeship_a2a.sources.base import Reading, Sighting
 from treeship_a2a.sources.treeship_formats import (
     Layout,
     config_candidates,
@@ -17,7 +23,6 @@ from treeship_a2a.sources.treeship_formats import (
     read_trusted_keys,
 )
 from treeship_a2a.sources.treeship_store import Store
-from treeship_a2a.store.files import WatchedPath, stamp_of
 
 TREESHIP = "treeship"
 
@@ -25,28 +30,19 @@ TREESHIP = "treeship"
 class TreeshipSource:
     name = TREESHIP
 
-    def __init__(self, workspace: Path) -> None:
+    def __init__(self, workspace: Path, surroundings: Surroundings) -> None:
+        self.reading = Reading()
         self._workspace = workspace
-        self._candidates = [[str(path) for path in group] for group in config_candidates()]
+        self._candidates = [list(map(str, group)) for group in config_candidates(surroundings)]
         self._layouts: dict[str, tuple[Layout, list[WatchedPath]]] = {}
         #: By storage directory. A workspace once found is followed from then on.
         self._ships: dict[Path, _Ship] = {}
-        self._configs = [config for group in self._candidates for config in group]
-        self._telltales: list[str] = []
 
     @property
     def is_present(self) -> bool:
         return bool(self._ships)
 
-    def glance(self) -> object:
-        """A value that changes when a workspace appears or gets a record. Safe from any thread."""
-        try:
-            found = [os.access(config, os.F_OK) for config in self._configs]
-            return found, [stamp_of(path) for path in self._telltales]
-        except OSError:
-            return None
-
-    def refresh(self, halts: HaltSet) -> None:
+    def poll(self) -> None:
         """Read every workspace that can be read, then raise for the first that cannot."""
         errors: list[Exception] = []
         for group in self._candidates:
@@ -57,10 +53,9 @@ class TreeshipSource:
                 errors.append(error)
         for ship in self._ships.values():
             try:
-                ship.refresh(halts)
+                ship.refresh()
             except (OSError, WorkspaceError) as error:
                 errors.append(error)
-        self._telltales = [str(path) for ship in self._ships.values() for path in ship.telltales()]
         if errors:
             raise WorkspaceError(f"a Treeship workspace cannot be checked: {errors[0]}")
 
@@ -76,13 +71,21 @@ class TreeshipSource:
         if not known or known[0] != layout:
             self._layouts[config] = layout, [WatchedPath(path) for path in layout.configs]
         if layout.storage not in self._ships:
-            self._ships[layout.storage] = _Ship(Store(layout.storage, self._workspace))
+            self._ships[layout.storage] = _Ship(
+                Store(layout.storage, self._workspace), self._gather
+            )
         self._ships[layout.storage].follow(layout)
+
+    def _gather(self, missed: list[Sighting]) -> None:
+        halts = [halt for ship in self._ships.values() for halt in ship.unlifted()]
+        self.reading = Reading(tuple(halts), (*self.reading.missed, *missed))
 
 
 class _Ship:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, on_orders: Callable[[list[Sighting]], None]) -> None:
+        """`on_orders` is called in the middle of a refresh, as the rest can take seconds."""
         self._store = store
+        self._on_orders = on_orders
         self._marker_directories: dict[Path, WatchedPath] = {}
         self._manifests: dict[Path, WatchedPath] = {}
         self._keys: dict[str, bytes] = {}
@@ -90,11 +93,11 @@ class _Ship:
         self._verified: set[str] = set()
         self._judged = 0
         self._halts: dict[str, Halt] = {}
-        self._lifted: set[str] = set()
+        #: When each lifted halt had ended at the latest.
+        self._lifted: dict[str, float] = {}
 
-    def telltales(self) -> list[Path]:
-        """The paths of which one changes when an order is given."""
-        return [self._store.directory, *self._store.half_written(), *self._marker_directories]
+    def unlifted(self) -> list[Halt]:
+        return [halt for halt in self._halts.values() if halt.id not in self._lifted]
 
     def follow(self, layout: Layout) -> None:
         for config in layout.configs:
@@ -102,7 +105,7 @@ class _Ship:
             self._marker_directories.setdefault(directory, WatchedPath(directory))
         self._manifests.setdefault(layout.keys, WatchedPath(layout.keys / "manifest.json"))
 
-    def refresh(self, halts: HaltSet) -> None:
+    def refresh(self) -> None:
         markers_changed = [w for w in self._marker_directories.values() if w.needs_reading()]
         if self._store.has_changed() or markers_changed:
             # Unsigned hints say which records to read first, as listing a large store is slow.
@@ -113,25 +116,26 @@ class _Ship:
                     if self._store.read(record_id + ".json"):
                         self._hints_followed.add(record_id)
             self._hints_followed &= hinted
-            self._judge(halts)
+            self._judge()
         try:
             self._store.refresh(urgent=bool(markers_changed))
         finally:
-            self._judge(halts)
+            self._judge()
         self._store.save()
 
-    def _judge(self, halts: HaltSet) -> None:
+    def _judge(self) -> None:
         candidates = self._store.candidates
         if len(self._verified) == len(candidates):
             return
         if self._refresh_keys() or self._judged < len(candidates):
+            met = set(self._halts)
             for name in candidates.keys() - self._verified:
                 with suppress(InvalidRecord):
                     self._take(candidates[name])
                     self._verified.add(name)
             self._judged = len(candidates)
-            standing = [halt for halt in self._halts.values() if halt.id not in self._lifted]
-            halts.replace(f"{TREESHIP} {self._store.directory}", standing)
+            missed = (self._halts.keys() - met) & self._lifted.keys()
+            self._on_orders([Sighting(self._halts[each], self._lifted[each]) for each in missed])
 
     def _refresh_keys(self) -> bool:
         changed = False
@@ -152,7 +156,10 @@ class _Ship:
             raise InvalidRecord("not signed by this Treeship workspace")
         order = statement["payload"]
         if order["action"] == "lift":
-            self._lifted.add(str(order.get("halt")))
+            until = time.time()
+            with suppress(InvalidInput):  # its times have whole seconds
+                until = min(until, parse_time(str(order.get("issued_at"))) + 1)
+            self._lifted[str(order.get("halt"))] = until
             return
         self._halts[envelope.id] = Halt(
             id=envelope.id,

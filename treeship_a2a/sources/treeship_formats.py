@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.ed25519 import is_signed_by
-from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.core.records import HALT, record_id
-from treeship_a2a.store.files import home_directory, read_limited, read_tail
+from treeship_a2a.errors import InvalidRecord, WorkspaceError
+from treeship_a2a.files import read_limited, read_tail
+from treeship_a2a.settings import Surroundings
 
 RECEIPT_TYPE = "application/vnd.treeship.receipt.v1+json"
 MAX_FILE_BYTES = 16 << 20
@@ -59,17 +60,13 @@ class Envelope(NamedTuple):
         return None
 
 
-def config_candidates() -> list[list[Path]]:
+def config_candidates(surroundings: Surroundings) -> list[list[Path]]:
     """Lists of places; the first config that exists in each list is obeyed."""
-    home, config = home_directory(), Path(".treeship", "config.json")
+    (home, here, named), config = surroundings, Path(".treeship", "config.json")
     own = [home / config] if home else []
-    if named := os.environ.get("TREESHIP_CONFIG"):
-        return [[Path(os.path.expanduser(named)).absolute()], own]
-    try:
-        here = Path.cwd()
-    except FileNotFoundError:
-        return [own]
-    directories = [here, *here.parents]
+    if named:
+        return [[named], own]
+    directories = [here, *here.parents] if here else []
     if home and home.resolve() in directories:
         directories = directories[: directories.index(home.resolve())]
     return [[directory / config for directory in directories], own]

@@ -9,9 +9,9 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from treeship_a2a.core.errors import InvalidRecord, WorkspaceError
+from treeship_a2a.errors import InvalidRecord, WorkspaceError
+from treeship_a2a.files import COARSEST_TICK, Stamp, WatchedPath, stamp_of, write_atomically
 from treeship_a2a.sources.treeship_formats import parse_envelope, read_record
-from treeship_a2a.store.files import COARSEST_TICK, Stamp, WatchedPath, stamp_of, write_atomically
 
 #: A store that changes all the time is listed for at most this share of the time.
 _LISTING_SHARE = 0.02
@@ -43,10 +43,6 @@ class Store:
         changed = self._watched.needs_reading()
         self._listing_owed |= changed
         return changed
-
-    def half_written(self) -> list[Path]:
-        """The latest few files that could not be parsed."""
-        return [watched.path for watched in self._unparsed.values()][-4:]
 
     def refresh(self, *, urgent: bool) -> None:
         """Read the records that `has_changed` told of. `urgent` lists even a large store now."""

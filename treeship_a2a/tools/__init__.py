@@ -1,1 +1,1 @@
-"""Enforcement on tool calls."""
+"""Guards for the clients of tools."""

@@ -1,0 +1,137 @@
+"""Reading records back from the ledger."""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from treeship_a2a.admin.workspace import Workspace
+from treeship_a2a.core.records import BLOCKED, ORDER_KINDS, decode_record, to_json, with_credentials
+from treeship_a2a.core.text import to_base64url
+from treeship_a2a.core.times import format_time, parse_duration, parse_time
+from treeship_a2a.errors import InvalidInput, InvalidRecord, WorkspaceError
+from treeship_a2a.ledger.base import Row, Search
+from treeship_a2a.ledger.reader import Reader
+
+_FOLLOW_POLL = 0.1
+_RECENT_RECORDS = 50_000
+#: The plot counts this many records at most when a page opens, so that a huge ledger is no slower.
+_MAX_COUNTED = 100_000
+
+
+def _describe(reader: Reader, row: Row) -> dict[str, Any]:
+    """A record as JSON. Its `record` verifies against the root key alone."""
+    try:
+        record = decode_record(row.record)
+    except InvalidRecord as error:
+        return {"id": row.id, "seq": row.seq, "kind": row.kind, "damaged": str(error)}
+    keyring = reader.keyring
+    credentials = keyring.credentials(record.kid) if record.kid in keyring.keys else []
+    return {
+        "id": record.id,
+        "seq": record.seq,
+        "kind": record.kind,
+        "timestamp": record.timestamp,
+        "session": record.session,
+        "kid": record.kid,
+        "payload": to_json(record.payload),
+        "meta": to_json(record.meta),
+        "record": to_base64url(with_credentials(row.record, credentials)),
+    }
+
+
+def inspect_record(workspace: Workspace, name: str) -> dict[str, Any]:
+    """The record with this id or position as JSON, and whether it verifies."""
+    reader, problem = workspace.reader, None
+    reader.read_ledger()
+    row = _find_row(reader, name)
+    try:
+        reader.keyring.signer_of(decode_record(row.record), position=row.seq)
+    except InvalidRecord as error:
+        problem = str(error)
+    return {**_describe(reader, row), "verifies": problem is None, "problem": problem}
+
+
+def _find_row(reader: Reader, name: str) -> Row:
+    name = name.strip().lower()
+    if re.fullmatch("[0-9]{1,18}", name):
+        searches = [Search(after_seq=int(name) - 1, before_seq=int(name) + 1)]
+    elif not re.fullmatch("art_[0-9a-f]{32}", name):
+        raise InvalidInput(f"{name!r:.60} is not a record's id (art_ and 32 hex digits) or number")
+    elif name in reader.book.orders:
+        searches = [Search(id=name, kinds=list(ORDER_KINDS))]
+    else:
+        # Most are recent. Past those, a disk reads forwards several times as fast as backwards.
+        recent = reader.follower.tip.seq - _RECENT_RECORDS
+        searches = [Search(recent, id=name, newest_first=True), Search(-1, recent + 1, id=name)]
+    for search in searches:
+        for row in reader.ledger.page(search, 1):
+            return row
+    raise InvalidInput(f"the ledger has no record {name}")
+
+
+def read_log(
+    workspace: Workspace, *, following: bool, **filters: Any
+) -> Iterator[dict[str, Any] | None]:
+    """Every match, oldest first, and None each time that the end is reached."""
+    reader, search = workspace.reader, Search(**filters)
+    while True:
+        reader.read_ledger()
+        tip = reader.follower.tip.seq
+        for row in reader.ledger.rows(search._replace(before_seq=tip + 1)):
+            yield _describe(reader, row)
+        yield None
+        if not following:
+            return
+        search = search._replace(after_seq=max(tip, search.after_seq))
+        time.sleep(_FOLLOW_POLL)
+
+
+def latest_refusals(workspace: Workspace, limit: int, **filters: Any) -> list[dict[str, Any]]:
+    workspace.reader.read_ledger()
+    rows = workspace.reader.ledger.page(
+        Search(kinds=[BLOCKED], newest_first=True, **filters), limit
+    )
+    return [_describe(workspace.reader, row) for row in rows]
+
+
+class RefusalFeed:
+    """Each `read` gives the refusals since the one before, for a list and a plot."""
+
+    def __init__(self, workspace: Workspace, length: int, seconds: float) -> None:
+        self._reader, self._length, self._seconds = workspace.reader, length, seconds
+        self._after_seq: int | None = None
+
+    def read(self) -> dict[str, Any] | None:
+        reader, since = self._reader, format_time(time.time() - self._seconds)
+        tip, is_first = reader.follower.tip.seq, self._after_seq is None
+        if tip == self._after_seq:
+            return None
+        if self._after_seq is None or tip < self._after_seq:
+            self._after_seq, is_first = None, True
+        new = Search(-1 if self._after_seq is None else self._after_seq, tip + 1, [BLOCKED])
+        counted = new._replace(after_seq=max(new.after_seq, tip - _MAX_COUNTED), since=since)
+        try:
+            latest = reader.ledger.page(new._replace(newest_first=True), self._length)
+            counts = reader.ledger.refusals_by_time(counted)
+            skipped = reader.ledger.page(
+                Search(new.after_seq, counted.after_seq + 1, newest_first=True), 1
+            )
+        except WorkspaceError:  # the status tells of it
+            return None
+        self._after_seq = tip
+        return {
+            "reset": is_first,
+            "latest": [_describe(reader, row) for row in latest],
+            "counts": counts,
+            "counted_from": skipped[0].time if skipped and skipped[0].time >= since else None,
+        }
+
+
+def time_bound(text: str | None) -> str | None:
+    """A time, or a duration that means so long ago, as the ledger spells times."""
+    if text is None:
+        return None
+    is_duration = re.fullmatch(r"[\d.\s]+[smhdw][\d.\ssmhdw]*", text.strip().lower())
+    seconds = time.time() - parse_duration(text) if is_duration else parse_time(text)
+    return format_time(max(seconds, 0))

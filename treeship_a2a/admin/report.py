@@ -1,0 +1,122 @@
+"""The incident report: what `verify` found, as one page that loads nothing and runs nothing."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from html import escape
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from treeship_a2a.admin.timeline import headline, what_happened, who_signed
+from treeship_a2a.admin.verify import Outcome
+from treeship_a2a.core.text import printable
+from treeship_a2a.core.times import LAST_TIME, format_time, parse_time
+from treeship_a2a.errors import InvalidInput
+
+_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 900, 240, 60, 24, 30
+_MAX_MARKS = 200
+
+
+def render_report(outcome: Outcome) -> str:
+    refusals = outcome.get("refusals") or {"total": 0, "by_actor": [], "over_time": []}
+    timeline, who = outcome.get("timeline", []), refusals["by_actor"]
+    if receipt := outcome.get("receipt"):
+        meta = receipt["meta"]
+        who = [{**meta, "actor": receipt["payload"].get("actor"), "count": meta.get("count", 1)}]
+    template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    return Template(template).substitute(
+        tone="good" if outcome["ok"] else "bad",
+        verdict=_text(headline(outcome)),
+        subject=_text(outcome.get("session") if outcome["subject"] != "ledger" else "whole ledger"),
+        caution=""
+        if outcome["ok"]
+        else "<p>Nothing below is proven, and it stops at the fault.</p>",
+        claims=_claims("Proven", outcome["proven"]) + _claims("Not proven", outcome["unproven"]),
+        timeline=_table(("Time (UTC)", "What", "By", "Reason"), map(_timeline_row, timeline)),
+        plot=_plot(refusals, timeline) if refusals["over_time"] else "<p>Nothing to plot.</p>",
+        refused=_table(
+            ("Actor", "Known as", "Stage", "Refusals"),
+            ((r["actor"], r.get("trust"), r.get("stage"), _number(r["count"])) for r in who),
+        ),
+    )
+
+
+def _text(value: object) -> str:
+    return "" if value is None else escape(printable(value))
+
+
+def _number(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _claims(heading: str, claims: list[str]) -> str:
+    items = "".join(f"<li>{_text(claim)}</li>" for claim in claims)
+    return f"<div><h2>{heading}</h2><ul>{items}</ul></div>" if claims else ""
+
+
+def _timeline_row(event: dict[str, Any]) -> tuple[object, ...]:
+    notes = (event.get(name) for name in ("reason", "issue_ref", "incident_url"))
+    when = str(event["timestamp"]).replace("T", " ").removesuffix("Z")
+    return when, what_happened(event), who_signed(event), " · ".join(map(str, filter(None, notes)))
+
+
+def _table(headings: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    body = "".join(f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows)
+    return (
+        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        if body
+        else "<p>None.</p>"
+    )
+
+
+def _marks(timeline: list[dict[str, Any]]) -> Iterator[tuple[float, dict[str, Any]]]:
+    for event in timeline:
+        if event["event"] in ("halt", "lift") and event["origin"] != "earlier":
+            with suppress(InvalidInput):
+                yield parse_time(event["timestamp"]), event
+
+
+def _plot(refusals: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
+    buckets, width = refusals["over_time"], refusals["bucket_seconds"]
+    marks = list(_marks(timeline))[:_MAX_MARKS]
+    times = [buckets[0][0], buckets[-1][0] + width, *(at for at, _ in marks)]
+    start, end = min(times), max(times)
+    peak, floor = max(count for _, count in buckets), _HEIGHT - _BOTTOM
+    scale = (_WIDTH - _LEFT - 20) / (end - start)
+
+    def x_of(at: float) -> float:
+        return float(round(_LEFT + (at - start) * scale, 1))
+
+    shapes = [
+        f'<line class="axis" x1="{_LEFT}" x2="{_WIDTH}" y1="{y}" y2="{y}"/>'
+        f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{value:,}</text>'
+        for y, value in ((floor, 0), (_TOP, peak))
+    ]
+    for at, count in buckets:
+        height = max(1, (floor - _TOP) * count / peak)
+        shapes.append(
+            f'<rect x="{x_of(at)}" y="{floor - height:.1f}" height="{height:.1f}" '
+            f'width="{max(width * scale - 1, 1):.1f}">'
+            f"<title>{count:,} from {_clock(at)}</title></rect>"
+        )
+    shapes += [
+        f'<line class="{event["event"]}" x1="{x_of(at)}" x2="{x_of(at)}" y1="8" y2="{floor}">'
+        f"<title>{_text(what_happened(event))}</title></line>"
+        for at, event in marks
+    ]
+    shapes += [
+        f'<text x="{x_of(at)}" y="{_HEIGHT - 8}" text-anchor="{anchor}">{_clock(at)}</text>'
+        for at, anchor in ((start, "start"), (end, "end"))
+    ]
+    caption = f"{refusals['total']:,} refusals, in bars of {width:,} s"
+    return (
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{caption}">'
+        f'{"".join(shapes)}</svg><p class="muted">{caption}. '
+        'A <span class="halt">solid line</span> is a halt, '
+        'a <span class="lift">dashed line</span> a lift.</p>'
+    )
+
+
+def _clock(seconds: float) -> str:
+    return format_time(min(max(seconds, 0), LAST_TIME), "seconds")

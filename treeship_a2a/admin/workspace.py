@@ -1,0 +1,276 @@
+"""The operator's handle on a workspace: giving halts and lifts."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
+
+from treeship_a2a.admin.fleet import BRIEF_WAIT, await_gates
+from treeship_a2a.admin.terms import (
+    checked_exemptions,
+    checked_expiry,
+    checked_scope,
+    checked_text,
+    operator_name,
+)
+from treeship_a2a.core.actors import EVERYONE, parse_target
+from treeship_a2a.core.ed25519 import format_public_key
+from treeship_a2a.core.halts import LEDGER, Halt, HaltSet, halt_from_record
+from treeship_a2a.core.records import HALT, Record, without_empty
+from treeship_a2a.core.text import count
+from treeship_a2a.core.times import format_expiry, format_time
+from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
+from treeship_a2a.gate.snapshot import Snapshot, Sources
+from treeship_a2a.ledger.workspace import ensure_workspace
+from treeship_a2a.ledger.writer import Writer
+from treeship_a2a.settings import Location, PathArgument, locate, surroundings
+from treeship_a2a.sources import demerzel as demerzel_marker
+from treeship_a2a.sources.demerzel import DEMERZEL
+from treeship_a2a.sources.treeship import TREESHIP
+
+logger = logging.getLogger("treeship_a2a")
+
+
+class Lifted(NamedTuple):
+    actor: str
+    #: One signed lift for each halt that ended, oldest halt first.
+    lifts: list[Record]
+    #: The halts that still stop some of this actor's work.
+    still_halted_by: list[Halt]
+    #: Where Demerzel's marker went, when lifting `*` archived one.
+    archived: Path | None
+
+
+class Workspace:
+    """A ledger of signed orders, and the key that this process signs with.
+
+    Args:
+        path: Its directory; else `$TREESHIP_A2A_HOME`, else `~/.treeship-a2a`.
+        key_file: A private key to use instead of the workspace's own.
+        passphrase: Of that key; else `$TREESHIP_A2A_PASSPHRASE`.
+        create: Whether to create the workspace if there is none, and check it at once.
+
+    Raises WorkspaceError if it is missing, or has lost its key or its ledger.
+    """
+
+    def __init__(
+        self,
+        path: PathArgument | Location | None = None,
+        *,
+        key_file: PathArgument | None = None,
+        passphrase: str | None = None,
+        create: bool = True,
+    ) -> None:
+        self.location = locate(path, key_file)
+        self.path = self.location.path
+        if create:
+            ensure_workspace(self.location, passphrase)
+        # These three are for the `admin` package alone.
+        self.sources = Sources(self.location, surroundings())
+        self.sources.serve("loop")
+        self.reader = self.sources.ledger.open()
+        self.writer = Writer(self.reader, passphrase)
+        self._polling = threading.Lock()
+        #: The pinned root public key, which verifies this workspace's receipts and packages.
+        self.root_key = format_public_key(self.reader.config.root)
+        if create:
+            self.reader.require_key()
+            self.reader.refresh()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Workspace({str(self.path)!r})"
+
+    def halt(
+        self,
+        actor: str,
+        reason: str | None = None,
+        *,
+        expires_at: str | datetime | None = None,
+        duration: str | float | timedelta | None = None,
+        exempt_agents: Iterable[str] = (),
+        scope: str = "global",
+        halted_by: str | None = None,
+        issue_ref: str | None = None,
+        incident_url: str | None = None,
+        demerzel: bool = False,
+        timeout: float = BRIEF_WAIT,
+    ) -> Halt:
+        """Halt an actor URI, a prefix like `agent://acme/*`, or `*`.
+
+        On PostgreSQL it waits up to `timeout` seconds for the gates to confirm.
+        Raises InvalidInput for bad terms, and OrderRejected if the key may not halt or a halt
+        of that actor already reaches as far.
+        """
+        now = time.time()
+        wanted = Halt(
+            id="",
+            actor=parse_target(actor),
+            issued_at=format_time(now, "seconds"),
+            reason=checked_text("reason", reason),
+            halted_by=operator_name(halted_by),
+            scope=checked_scope(scope),
+            expires_at=checked_expiry(expires_at, duration, now),
+            exempt=checked_exemptions(exempt_agents),
+        )
+        links = {
+            "issue_ref": checked_text("issue reference", issue_ref),
+            "incident_url": checked_text("incident URL", incident_url),
+        }
+        needs_marker = demerzel and self._demerzel_falls_short_of(wanted)
+        record = self._sign_halt(wanted, links, repeat_allowed=needs_marker)
+        try:
+            self.reader.markers.write(record.id)
+        except OSError as error:
+            logger.warning("the halt stands in the ledger, but has no marker: %s", error)
+        if needs_marker:
+            self._write_demerzel_marker(wanted, record, links)
+        self._await_remote_gates(record, timeout)
+        return halt_from_record(record)
+
+    def lift(
+        self,
+        actor: str,
+        reason: str | None = None,
+        *,
+        lifted_by: str | None = None,
+        timeout: float = BRIEF_WAIT,
+    ) -> Lifted:
+        """End every halt that names exactly `actor`.
+
+        Raises OrderRejected if there is none, or the key may not lift.
+        """
+        target, reason = parse_target(actor), checked_text("reason", reason)
+        meta = {"by": operator_name(lifted_by)}
+        with self.writer.appending("lift") as pen:
+            now = time.time()
+            order = {"schema": HALT, "action": "lift", "issued_at": format_time(now, "seconds")}
+            lifts = [
+                pen.add(
+                    HALT,
+                    without_empty(
+                        {**order, "actor": halt.actor, "halt": halt.id, "reason": reason}
+                    ),
+                    meta,
+                )
+                for halt in self._own_halts().naming(target, now)
+                if not halt.warning
+            ]
+        for lift in lifts:
+            self.reader.markers.remove(lift.payload["halt"])
+        archived = demerzel_marker.archive_marker() if target == EVERYONE else None
+        halts = self.snapshot().halts
+        remaining = halts.covering(target, time.time())
+        if not lifts and not archived:
+            standing = len(halts.standing(time.time()))
+            raise OrderRejected(_nothing_to_lift(target, remaining, standing))
+        if lifts:
+            self._await_remote_gates(lifts[-1], timeout)
+        return Lifted(target, lifts, remaining, archived)
+
+    def halts(self) -> list[Halt]:
+        """The halts that stand, from every source, oldest first.
+
+        Raises WorkspaceError when a source cannot be read, since the list might be short.
+        """
+        snapshot = self.snapshot()
+        if snapshot.outage:
+            raise WorkspaceError(snapshot.outage)
+        return snapshot.halts.standing(time.time())
+
+    def close(self) -> None:
+        self.reader.ledger.close()
+
+    def snapshot(self) -> Snapshot:
+        """What a gate on this host would know now."""
+        with self._polling:
+            for source in self.sources.quickest_first():
+                self.sources.poll(source)
+            return self.sources.snapshot()
+
+    def prepare_to_sign(self, ask_for_passphrase: Callable[[], str] | None) -> None:
+        self.reader.require_key()
+        key_file = self.writer.key_file
+        if ask_for_passphrase and key_file.has_passphrase() and not key_file.passphrase:
+            key_file.passphrase = ask_for_passphrase()
+
+    def _own_halts(self) -> HaltSet:
+        with self.reader.lock:
+            return HaltSet(self.reader.book.unlifted())
+
+    def _sign_halt(
+        self, wanted: Halt, links: dict[str, str | None], *, repeat_allowed: bool
+    ) -> Record:
+        payload = {
+            "schema": HALT,
+            "action": "halt",
+            "actor": wanted.actor,
+            "issued_at": wanted.issued_at,
+            "reason": wanted.reason,
+        }
+        meta = {
+            "scope": wanted.scope,
+            "expires_at": format_expiry(wanted.expires_at),
+            "exempt": sorted(wanted.exempt),
+            "by": wanted.halted_by,
+            **links,
+        }
+        book = self.reader.book
+        with self.writer.appending("halt") as pen:
+            for halt in (
+                () if repeat_allowed else self._own_halts().naming(wanted.actor, time.time())
+            ):
+                # One that a rollback took from the ledger may be unknown to a replica.
+                is_held = book.orders[halt.id].digest not in book.loose
+                if is_held and halt.reaches_as_far_as(wanted):
+                    raise OrderRejected(f"{wanted.actor} is already halted by {halt.id}")
+            return pen.add(HALT, without_empty(payload), without_empty(meta))
+
+    def _demerzel_falls_short_of(self, wanted: Halt) -> bool:
+        if wanted.actor != EVERYONE:
+            raise InvalidInput("Demerzel's marker stops everyone, so it goes only with '*'")
+        demerzel_marker.check_reason(wanted.reason)
+        return not any(halt.reaches_as_far_as(wanted) for halt in self._demerzel_halts())
+
+    def _demerzel_halts(self) -> list[Halt]:
+        marked = [source for source in self.sources.files if source.name == DEMERZEL]
+        halts = [halt for each in marked if self.sources.poll(each) for halt in each.reading.halts]
+        return HaltSet(halts).standing(time.time())
+
+    def _write_demerzel_marker(
+        self, wanted: Halt, record: Record, links: dict[str, str | None]
+    ) -> None:
+        # There is one marker, so the new one must also stop all that the old one did.
+        for earlier in self._demerzel_halts():
+            wanted = wanted.widened_by(earlier)
+        try:
+            demerzel_marker.write_marker(wanted, **links)
+        except WorkspaceError as error:
+            raise WorkspaceError(f"the halt {record.id} stands, but {error}") from None
+
+    def _await_remote_gates(self, order: Record, timeout: float) -> None:
+        if self.reader.ledger.remote and timeout:
+            await_gates(self.reader, order, timeout)
+
+
+def how_to_end(halt: Halt) -> str:
+    """What an operator must do to end this halt."""
+    if halt.source == TREESHIP:
+        return f"it is Treeship's: lift it with `treeship halt --lift {quote(halt.actor)}`"
+    if halt.source == LEDGER:
+        return halt.warning or f"run `treeship-a2a halt --lift {quote(halt.actor)}`"
+    return "run `treeship-a2a resume`" if halt.source == DEMERZEL else f"remove {halt.path}"
+
+
+def _nothing_to_lift(target: str, covering: list[Halt], standing: int) -> str:
+    if not covering:
+        elsewhere = f"; `halt list` shows {count(standing, 'halt')} of others" if standing else ""
+        return f"{target} is not halted{elsewhere}"
+    others = "; ".join(f"{h.id} on {h.actor} ({how_to_end(h)})" for h in covering)
+    return f"{target} is not halted by an order that this can lift, but is covered by {others}"

@@ -1,1 +1,0 @@
-"""Enforcement in an orchestrator, and reading the refusals that it gets."""

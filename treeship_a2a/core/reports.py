@@ -1,0 +1,82 @@
+"""What a gate says about itself, signed so that a database's writer cannot confirm for it."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from treeship_a2a.core.ed25519 import SIGNATURE_SIZE, SigningKey, is_signed_by
+from treeship_a2a.core.keys import Keyring
+from treeship_a2a.errors import InvalidRecord
+
+#: Seconds between reports when nothing changes, after which a gate counts as vanished, and
+#: after which it is no longer shown.
+HEARTBEAT = 2.0
+LIVE_FOR = 7.0
+SHOWN_FOR = 300.0
+
+#: Keeps a report's signature from ever passing for a record's.
+_DOMAIN = b"treeship-a2a/gate-report/v1\n"
+_TEXT, _OPTIONAL = (str,), (str, type(None))
+_FIELDS: dict[str, tuple[type, ...]] = {
+    "id": _TEXT,
+    "host": _TEXT,
+    "pid": (int,),
+    "agent": _OPTIONAL,
+    "work": _TEXT,
+    "strict": (bool,),
+    "staleness": (float,),
+    "coverage": (list,),
+    "identity": _TEXT,
+    "last_order": _OPTIONAL,
+    "outage": _OPTIONAL,
+    "receipts_failing": _OPTIONAL,
+    "key_id": _OPTIONAL,
+    "can_lift": (bool,),
+    "running": (int,),
+    "tasks": (dict,),
+    "callers": (list,),
+}
+#: What a process says of each of its enforcement points, and sums up under the same names.
+_POINT_FIELDS = ("agent", "work", "strict", "coverage", "identity")
+
+
+def encode_report(report: dict[str, Any], key: SigningKey | None) -> bytes:
+    body = json.dumps(report, separators=(",", ":")).encode()
+    return (key.sign(_DOMAIN + body) if key else bytes(SIGNATURE_SIZE)).hex().encode() + body
+
+
+def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
+    """The report's fields, with `verified` added."""
+    signature, body = data[: 2 * SIGNATURE_SIZE], data[2 * SIGNATURE_SIZE :]
+    try:
+        sent = json.loads(body)
+        report = _checked(sent, _FIELDS)
+        # Version 0.1.0 made a report for each point.
+        report["points"] = [
+            {**_checked(point, _POINT_FIELDS), "unguarded": int(point.get("unguarded", 0))}
+            for point in sent.get("points", [sent])
+        ]
+        report["callers"] = [
+            {name: str(caller[name]) for name in ("actor", "trust", "last_seen")}
+            for caller in report["callers"]
+        ]
+        report["tasks"] = {
+            halt: {name: int(counts[name]) for name in ("stopping", "stopped", "ignored")}
+            for halt, counts in report["tasks"].items()
+        }
+        key = keyring.keys.get(report["key_id"])
+        report["verified"] = bool(
+            key
+            and not key.retirement
+            and is_signed_by(key.public, _DOMAIN + body, bytes.fromhex(signature.decode()))
+        )
+    except (ValueError, TypeError, LookupError, RecursionError, OverflowError):
+        raise InvalidRecord("it is not a gate's report") from None
+    return report
+
+
+def _checked(sent: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    fields = {name: sent[name] for name in names}
+    if not all(isinstance(value, _FIELDS[name]) for name, value in fields.items()):
+        raise TypeError
+    return {**fields, "coverage": [str(stage) for stage in fields["coverage"]]}

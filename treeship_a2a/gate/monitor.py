@@ -1,0 +1,319 @@
+"""The one monitor of a process and workspace: it reads the sources and publishes snapshots.
+
+A request looks at the local sources itself when the snapshot is a millisecond old. Anything that
+can hang has a thread, and counts as an outage once its last reading is too old.
+"""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from typing import NamedTuple
+from weakref import WeakSet
+
+from treeship_a2a.core.halts import LEDGER
+from treeship_a2a.errors import TreeshipError
+from treeship_a2a.gate.recorder import Recorder, totals
+from treeship_a2a.gate.reporter import Point, Reporter
+from treeship_a2a.gate.snapshot import Snapshot, Sources
+from treeship_a2a.gate.tasks import Roster
+from treeship_a2a.ledger.reader import REUSE_WINDOW
+from treeship_a2a.ledger.workspace import create_if_local
+from treeship_a2a.ledger.writer import Writer
+from treeship_a2a.settings import DEFAULT_STALENESS, Location, Surroundings
+from treeship_a2a.sources.base import Reading, Source
+from treeship_a2a.sources.treeship import TREESHIP
+
+logger = logging.getLogger("treeship_a2a")
+
+#: Seconds between two looks at the running tasks, and the rest of a thread with nothing to do.
+_TICK, _REST = 0.025, 0.25
+_TREESHIP_POLL = 0.06
+#: Polling is the guarantee on a remote ledger; its announcements only make it faster.
+_REMOTE_POLL, _RETRY = 0.45, 0.1
+#: Seconds for which a new monitor's callers wait for its first reading, and how many of those
+#: for a database's first answer.
+_START_PATIENCE, _CONNECT_PATIENCE = 5.0, 1.0
+
+
+class Setup(NamedTuple):
+    """All that a monitor depends on. Gates that agree on it share one."""
+
+    location: Location
+    surroundings: Surroundings
+    staleness: float
+    host: str
+
+
+class Monitor:
+    def __init__(self, setup: Setup, known: Snapshot | None) -> None:
+        """The halts of a `known` earlier snapshot are obeyed until the ledger has been read."""
+        self.setup = setup
+        self.sources = Sources(setup.location, setup.surroundings)
+        self.sources.ledger.reading = Reading(known.readings[0].halts if known else ())
+        self.snapshot = Snapshot(self.sources.readings(), None)
+        #: The monotonic time until which `snapshot` may be used without a `look`.
+        self.fresh_until = 0.0
+        self.is_closed = False
+        self.roster = Roster()
+        self.recorder = Recorder(self._writer)
+        self.reporter = Reporter(setup.host, self._writer)
+        #: When the last good poll of the ledger and of Treeship began, and the last of any kind.
+        self.read_at = dict.fromkeys((LEDGER, TREESHIP), -inf)
+        self._tried_at = dict(self.read_at)
+        self._started_at = monotonic()
+        self._is_starting = True
+        self._lock = threading.Lock()
+        #: Snapshots that the running tasks have yet to be held against, after the last that was.
+        self._unapplied = deque([self.snapshot])
+        self._own_writer: Writer | None = None
+        self._poll_due = self._recovery_due = 0.0
+        self._has_left = threading.Event()
+        self._wake = {duty: threading.Event() for duty in ("tasks", TREESHIP, LEDGER)}
+
+    def start(self) -> None:
+        self.look()
+        for name, duty in zip(
+            self._wake, (self._tend_tasks, self._tend_treeship, self._tend_ledger), strict=True
+        ):
+            arguments = (duty, self._wake[name])
+            thread = threading.Thread(None, self._repeat, f"treeship-{name}", arguments)
+            thread.daemon = True
+            thread.start()
+
+    def look(self) -> Snapshot:
+        """Read the local sources, and publish what has changed. Never waits on a network."""
+        sources = self.sources
+        with self._lock:
+            now = monotonic()
+            for source in sources.files:
+                sources.poll(source)
+            is_open = sources.ledger.reader or sources.poll(sources.ledger, self._open_ledger)
+            if is_open and not sources.ledger.is_remote and sources.poll(sources.ledger):
+                self.read_at[LEDGER] = now
+            self._is_starting = self._is_starting and self._is_worth_waiting(now)
+            readings, outage, before = sources.readings(), self._outage(now), self.snapshot
+            if readings != before.readings or outage != before.outage:
+                self.snapshot = Snapshot(readings, outage, before.serial + 1)
+                self._unapplied.append(self.snapshot)
+                self._wake["tasks"].set()
+            if not self._is_starting:
+                self.fresh_until = 0.0 if self.is_closed else now + REUSE_WINDOW
+            return self.snapshot
+
+    def is_starting(self) -> bool:
+        """Whether a decision should wait for the first reading. Ask again in a few ms."""
+        if self._is_starting:
+            self.look()
+        return self._is_starting
+
+    def catch_up(self) -> None:
+        """Wait, within limits, until every source has been polled anew."""
+        asked_at, self._poll_due = monotonic(), 0.0
+        for wake in self._wake.values():
+            wake.set()
+        while min(self._tried_at.values()) < asked_at and monotonic() < asked_at + _START_PATIENCE:
+            time.sleep(0.001)
+        self.look()
+
+    def release(self, point: Point) -> None:
+        """Record what is pending, and leave the list of gates if `point` was the last to serve."""
+        self.recorder.flush()
+        self.reporter.dismiss(point)
+        serving = ["admission" in each.stages for each in self.reporter.listed_points()]
+        self._close_if_unused()
+        if self.is_closed:
+            self.close()
+        elif not serving or ("admission" in point.stages and not any(serving)):
+            signed_off = self.reporter.ask_to_sign_off()  # the process is probably about to exit
+            self._wake[LEDGER].set()
+            signed_off.wait(1.0)
+
+    def close(self) -> None:
+        self.recorder.flush()
+        with _registry_lock:
+            self._unregister()
+        for wake in self._wake.values():
+            wake.set()
+        self._has_left.wait(1.0)
+
+    def _close_if_unused(self) -> None:
+        with _registry_lock:
+            if not self.reporter.points and not self.roster.runs:
+                self._unregister()
+
+    def _unregister(self) -> None:
+        self.is_closed, self.fresh_until = True, 0.0
+        if monitors.get(self.setup) is self:
+            del monitors[self.setup]
+
+    def _open_ledger(self) -> None:
+        create_if_local(self.setup.location)
+        self.sources.ledger.open()
+
+    def _writer(self) -> Writer:
+        self._own_writer = self._own_writer or Writer(self.sources.ledger.open())
+        return self._own_writer
+
+    def _awaits_first_answer(self) -> bool:
+        return self.sources.ledger.is_remote and not self.sources.ledger.reading.last_order
+
+    def _is_worth_waiting(self, now: float) -> bool:
+        patience = _CONNECT_PATIENCE if self._awaits_first_answer() else _START_PATIENCE
+        return min(self._tried_at.values()) == -inf and now < self._started_at + patience
+
+    def _outage(self, now: float) -> str | None:
+        problems, staleness = self.sources.problems.copy(), self.setup.staleness
+        reader = self.sources.ledger.reader
+        if reader and reader.ledger.remote:
+            # A failed poll is an outage only once the view is stale; known damage is one at once.
+            cause = problems.pop(LEDGER, "it does not answer")
+            if now - self.read_at[LEDGER] > staleness or reader.follower.faults:
+                problems[LEDGER] = f"the view of the ledger is stale: {cause}"
+        if now - self.read_at[TREESHIP] > min(staleness, DEFAULT_STALENESS):
+            problems.setdefault(TREESHIP, "Treeship's files take too long to read")
+        return "; ".join(problems.values()) or None
+
+    def _repeat(self, duty: Callable[[], float], wake: threading.Event) -> None:
+        """Run a thread. Each turn of its `duty` returns how long to rest."""
+        while True:
+            is_last, rest = self.is_closed, 1.0
+            try:
+                rest = duty()
+            except Exception:
+                logger.exception("a turn of the gate's monitor failed")
+            if is_last:
+                return
+            if wake.wait(0 if self.is_closed else rest):
+                wake.clear()
+
+    def _poll_slow(self, source: Source) -> bool:
+        began, before = monotonic(), source.reading
+        if is_read := self.sources.poll(source):
+            self.read_at[source.name] = began
+        if source.reading is not before and not self.is_closed:
+            self.look()
+        self._tried_at[source.name] = began
+        return is_read
+
+    def _tend_tasks(self) -> float:
+        if self.is_closed:
+            return 0
+        if monotonic() >= self.fresh_until:
+            self.look()
+        while len(self._unapplied) > 1:
+            self.roster.apply(self._unapplied[0], self._unapplied[1])
+            self._unapplied.popleft()
+            self._wake[LEDGER].set()
+        self.reporter.note_outage(None if self._is_starting else self.snapshot.outage)
+        self.recorder.release_overdue()
+        self.reporter.take_in_callers()
+        self._close_if_unused()
+        return _TICK
+
+    def _tend_treeship(self) -> float:
+        self._poll_slow(self.sources.treeship)
+        return _TREESHIP_POLL if self.sources.treeship.is_present else _REST
+
+    def _tend_ledger(self) -> float:
+        """Do all that may wait for the ledger: poll a remote one, mend a loss, and report."""
+        source, began = self.sources.ledger, monotonic()
+        if self.is_closed:
+            self.reporter.sign_off()
+            if source.reader and source.is_remote:
+                source.reader.ledger.close()
+            self._has_left.set()
+            return 0
+        if source.is_remote and began >= self._poll_due:
+            self._poll_due = began + (_REMOTE_POLL if self._poll_remote() else _RETRY)
+        is_eventful = len(self._unapplied) > 1 or self.roster.is_stopping()
+        self._report()
+        if not source.reader or not source.is_remote:
+            self._tried_at[LEDGER] = began
+        if source.reader and source.reader.follower.has_lost_records():
+            self._record_loss()
+        rest = _TICK / 5 if is_eventful else _REST
+        if not source.reader or not source.is_remote:
+            return rest
+        if source.reader.ledger.wait_for_order(min(rest, max(self._poll_due - monotonic(), 0))):
+            self._poll_due = 0.0
+        return 0
+
+    def _poll_remote(self) -> bool:
+        if self.read_at[LEDGER] == -inf:
+            # An order given before we are listed waits for nobody, so list first and read again.
+            began = monotonic()
+            if not self.sources.poll(self.sources.ledger):
+                self._tried_at[LEDGER] = began
+                return False
+            self.look()
+            self._report()
+        return self._poll_slow(self.sources.ledger)
+
+    def _report(self) -> None:
+        if not self.sources.ledger.reader or self._awaits_first_answer():
+            self.reporter.sign_off()  # there is nowhere to report
+            return
+        self.reporter.publish(
+            staleness=self.setup.staleness if self.sources.ledger.is_remote else 0.0,
+            # Read before the counts, so that they include every task this order stopped.
+            last_order=self._unapplied[0].last_order,
+            receipts_failing=self.recorder.failure,
+            running=len(self.roster.runs),
+            tasks=self.roster.outcomes(),
+        )
+
+    def _record_loss(self) -> None:
+        if monotonic() >= self._recovery_due:
+            self._recovery_due = monotonic() + 1.0
+            with suppress(TreeshipError):
+                with self._writer().appending(None) as pen:
+                    pass  # any write first records a loss, if the write lock confirms one
+                for row in pen.rows[:1]:
+                    logger.error("the ledger lost records, as in a rollback: see %s", row.id)
+
+
+monitors: dict[Setup, Monitor] = {}
+#: Also those that are closed and may not have signed off yet.
+_started: WeakSet[Monitor] = WeakSet()
+_registry_lock = threading.RLock()
+
+
+def monitor_for(setup: Setup, point: Point, known: Snapshot | None = None) -> Monitor:
+    """The monitor for `setup`, started if need be. It runs while it has a point or a task."""
+    with _registry_lock:
+        is_new = setup not in monitors
+        monitor = monitors[setup] = Monitor(setup, known) if is_new else monitors[setup]
+        _started.add(monitor)
+        monitor.sources.serve(point.work)
+        monitor.reporter.enlist(point)
+    if is_new:
+        monitor.start()
+    return monitor
+
+
+@atexit.register
+def _close_all() -> None:
+    for monitor in list(_started):
+        monitor.close()
+
+
+def _start_anew() -> None:
+    """A forked child has none of the threads, and must touch none of the locks or connections."""
+    global _registry_lock  # noqa: PLW0603
+    _registry_lock = threading.RLock()
+    for monitor in monitors.values():
+        monitor.is_closed, monitor.fresh_until = True, 0.0
+    monitors.clear()
+    _started.clear()
+    totals.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_anew)

@@ -1,0 +1,202 @@
+"""Telling operators and logs that this process has a gate, what it covers and whom it has seen."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+from weakref import WeakSet
+
+from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors
+from treeship_a2a.core.ed25519 import SigningKey
+from treeship_a2a.core.halts import principal
+from treeship_a2a.core.receipts import GUARD_STAGES
+from treeship_a2a.core.reports import HEARTBEAT, encode_report
+from treeship_a2a.core.text import clip, printable
+from treeship_a2a.core.times import format_time
+from treeship_a2a.errors import TreeshipError
+from treeship_a2a.ledger.pen import new_id
+from treeship_a2a.ledger.writer import Writer
+
+logger = logging.getLogger("treeship_a2a")
+
+#: Callers kept of each kind of trust, so that claims cannot push out authenticated ones.
+CALLERS_KEPT = 50
+_POINTS_REPORTED = 100
+#: Seconds between reports that only new callers prompt.
+_CALLERS_DELAY = 0.5
+#: Seconds that a process has to exit after signing off. If it is still there, it reports again.
+_TIME_TO_EXIT = 0.5
+
+
+class OpenRequest(Protocol):
+    def is_unguarded_work(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class Point:
+    """One enforcement point, as its process reports it."""
+
+    agent: str | None
+    work: str
+    strict: bool
+    stages: set[str]
+    identifies_callers: bool = False
+    #: Who has asked since the reporter last took them in.
+    seen: dict[Actors, None] = field(default_factory=dict)
+    #: How many requests started work that reached no guard, and those that may be doing so now.
+    unguarded: int = 0
+    open_requests: set[OpenRequest] = field(default_factory=set)
+
+    def describe(self) -> dict[str, Any]:
+        unguarded = self.unguarded + sum(r.is_unguarded_work() for r in self.open_requests.copy())
+        return {
+            "agent": self.agent,
+            "work": self.work,
+            "strict": self.strict,
+            "coverage": sorted(self.stages - GUARD_STAGES if unguarded else self.stages),
+            "identity": "authenticated" if self.identifies_callers else "claimed",
+            "unguarded": unguarded,
+        }
+
+
+class Reporter:
+    def __init__(self, host: str, writer: Callable[[], Writer]) -> None:
+        self.points: WeakSet[Point] = WeakSet()
+        self._id, self._host, self._writer = new_id("gate"), host, writer
+        self._points_lock = threading.RLock()
+        self._callers: dict[str, dict[str, float]] = {}
+        self._outage: str | None = None
+        self._has_new_caller = self._is_failing = self._has_told_unchecked = False
+        self._reported: dict[str, Any] | None = None
+        self._reported_at = self._away_until = 0.0
+        self._signed_off = threading.Event()
+
+    def enlist(self, point: Point) -> None:
+        with self._points_lock:
+            self.points.add(point)
+        self._away_until = 0.0
+
+    def dismiss(self, point: Point) -> None:
+        with self._points_lock:
+            self.points.discard(point)
+
+    def listed_points(self) -> list[Point]:
+        with self._points_lock:
+            return list(self.points)
+
+    def note_outage(self, outage: str | None) -> None:
+        if outage and not self._outage and any(point.strict for point in self.listed_points()):
+            logger.error("refusing work, as the halt check cannot run: %s", printable(outage))
+        elif self._outage and not outage:
+            logger.warning("the halt check runs again")
+            self._has_told_unchecked = False
+        self._outage = outage
+
+    def note_unchecked(self, cause: str) -> None:
+        if not self._has_told_unchecked:
+            self._has_told_unchecked = True
+            sys.stderr.write(
+                f"treeship-a2a: admitting work unchecked, as strict is off: {printable(cause)}\n"
+            )
+
+    def take_in_callers(self) -> None:
+        for point in self.listed_points():
+            if point.seen:
+                seen, point.seen = point.seen, {}
+                latest = list(seen)[-2 * CALLERS_KEPT :]
+                point.identifies_callers |= any(actors.caller for actors in latest)
+                self._remember(latest)
+
+    def _remember(self, latest: list[Actors]) -> None:
+        # Built aside, as another thread may be reporting the old one.
+        callers, now = {trust: dict(kept) for trust, kept in self._callers.items()}, time.time()
+        for actors in latest:
+            claims = ((claim, "claimed") for claim in actors.claimed[:CALLERS_KEPT])
+            for actor, trust in (principal(actors), *claims):
+                name, kept = clip(actor, MAX_TARGET_LENGTH), callers.setdefault(trust, {})
+                self._has_new_caller |= kept.pop(name, None) is None
+                kept[name] = now
+                if len(kept) > CALLERS_KEPT:
+                    del kept[next(iter(kept))]
+        self._callers = callers
+
+    def ask_to_sign_off(self) -> threading.Event:
+        """The event is set once the next `publish` has withdrawn the report instead."""
+        self._signed_off, self._away_until = threading.Event(), time.monotonic() + 2 * _TIME_TO_EXIT
+        return self._signed_off
+
+    def sign_off(self) -> None:
+        if self._reported is not None:
+            self._reported = None
+            with suppress(TreeshipError):
+                self._writer().reader.ledger.remove_gate(self._id)
+            self._away_until = min(self._away_until, time.monotonic() + _TIME_TO_EXIT)
+        self._signed_off.set()
+
+    def publish(self, running: int, **state: Any) -> None:
+        """Report if `state` has changed or a heartbeat is due. `running` changes too often."""
+        if time.monotonic() < self._away_until:
+            self.sign_off()
+            return
+        state |= {"outage": self._outage, **_summed_up(self.listed_points())}
+        due = self._reported_at + (_CALLERS_DELAY if self._has_new_caller else HEARTBEAT)
+        if state == self._reported and time.monotonic() < due:
+            return
+        self._reported, self._reported_at, self._has_new_caller = state, time.monotonic(), False
+        key, key_state = _describe_key(self._writer())
+        report = {
+            "id": self._id,
+            "host": self._host,
+            "pid": os.getpid(),
+            "running": running,
+            "callers": [
+                {"actor": actor, "trust": trust, "last_seen": format_time(at, "seconds")}
+                for trust, kept in self._callers.items()
+                for actor, at in kept.items()
+            ],
+            **state,
+            **key_state,
+        }
+        try:
+            self._writer().reader.ledger.report_gate(self._id, encode_report(report, key))
+        except TreeshipError as error:
+            if not self._is_failing:
+                logger.warning("`status` and `halt` cannot see this gate: %s", printable(error))
+            self._is_failing = True
+        else:
+            self._is_failing = False
+
+
+def _summed_up(points: list[Point]) -> dict[str, Any]:
+    """The distinct points, those that admit requests first, and the process as a whole."""
+    distinct = {repr(each): each for each in map(Point.describe, points)}.values()
+    listed = sorted(distinct, key=lambda each: ("admission" not in each["coverage"], repr(each)))
+    first = listed[0] if listed else Point(None, "task", True, set()).describe()
+    coverage = {stage for each in listed for stage in each["coverage"]}
+    is_partial = any(each["unguarded"] for each in listed)
+    return {
+        "agent": first["agent"],
+        "work": first["work"],
+        "identity": first["identity"],
+        "strict": all(each["strict"] for each in listed),
+        "coverage": sorted(coverage - GUARD_STAGES if is_partial else coverage),
+        "points": listed[:_POINTS_REPORTED],
+    }
+
+
+def _describe_key(writer: Writer) -> tuple[SigningKey | None, dict[str, Any]]:
+    try:
+        key, enrolled = writer.own_key()
+    except TreeshipError as error:
+        return None, {"key_id": None, "can_lift": False, "receipts_failing": str(error)}
+    state: dict[str, Any] = {"key_id": key.id, "can_lift": writer.workspace_can_lift(enrolled)}
+    try:
+        writer.signing_key("refuse")
+    except TreeshipError as error:
+        state["receipts_failing"] = str(error)
+    return key, state

@@ -1,0 +1,1 @@
+"""The enforcement points: thin adapters from other programs to the gate."""

@@ -1,0 +1,131 @@
+"""Guarding the executor of whichever request handler a request reaches."""
+
+import sys
+from typing import Any, TypeVar
+
+from treeship_a2a.core.actors import Actors, uris_of
+from treeship_a2a.core.receipts import GUARD_STAGES
+from treeship_a2a.gate.gate import Gate
+from treeship_a2a.integrations import sdk_internals as sdk
+from treeship_a2a.integrations.admission import (
+    ADMISSION_KEY,
+    Ticket,
+    current_admissions,
+    entrances,
+    warn_if_credentials_went_unused,
+)
+from treeship_a2a.integrations.identity import read_claims
+from treeship_a2a.integrations.supervisor import Execute, Subject, supervise
+from treeship_a2a.settings import PathArgument
+
+T = TypeVar("T")
+
+
+def guard_executor(
+    target: T,
+    *,
+    workspace: PathArgument | None = None,
+    agent: str | None = None,
+    strict: bool | None = None,
+    work: str = "task",
+) -> T:
+    """Guard an SDK request handler's executor, or an executor, in place, and return `target`.
+
+    HaltMiddleware does this by itself. Call it for a gRPC-only server, or an executor that no
+    handler runs. The keywords are those of `Gate`. Guarding twice is harmless.
+    """
+    executors = sdk.executors_of(target) or [target]
+    if not all(callable(getattr(each, "execute", None)) for each in executors):
+        raise TypeError(f"a {type(target).__name__} is not an A2A request handler or executor")
+    gate = Gate(workspace, agent=agent, strict=strict, work=work, stages=GUARD_STAGES)
+    for executor in executors:
+        _guard(executor).explicit[gate.location, gate.service, gate.strict, work] = gate
+    sdk.wrap_handlers(at_handler)
+    return target
+
+
+def attach_guard(handler: Any, gate: Gate) -> bool:
+    """Guard a handler for a middleware's gate. True if its guard is known to be reached."""
+    try:
+        guards = [_guard(executor) for executor in sdk.executors_of(handler)]
+    except (AttributeError, TypeError):  # an object with __slots__
+        return False
+    for guard in guards:
+        guard.latest = gate
+        gate.point.stages |= GUARD_STAGES
+    return any(guard.has_run for guard in guards)
+
+
+async def at_handler(handler: Any, call: Any, starts_task: bool) -> None:
+    admissions = current_admissions.get()
+    for admission in admissions:
+        await admission.at_work()
+        if starts_task and attach_guard(handler, admission.entrance.gate):
+            admission.is_guarded = True
+    if not admissions and not any(map(_guard_on, sdk.executors_of(handler))):
+        # The gRPC server beside an app may be the first to call a handler that they share.
+        serving = [each for each in entrances.values() if each.is_serving]
+        if not serving or not sdk.is_over_grpc(call):
+            return
+        attach_guard(handler, serving[-1].gate)
+    if call is not None:  # kept here, as a follow-up can see an older request's context variables
+        call.state[ADMISSION_KEY] = [await admission.ticket() for admission in admissions]
+
+
+class Guard:
+    """Takes the place of one executor's `execute`."""
+
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+        self._execute: Execute = executor.execute
+        self.explicit: dict[object, Gate] = {}
+        #: Apps can share an executor: a task obeys the gates that admitted it, and one that came
+        #: another way, as over gRPC, obeys the latest.
+        self.latest: Gate | None = None
+        self.has_run = False
+
+    async def execute(self, context: Any, event_queue: Any) -> None:
+        call, admissions, self.has_run = context.call_context, current_admissions.get(), True
+        for admission in admissions:
+            admission.is_guarded = True
+        tickets: list[Ticket] | None = call.state.get(ADMISSION_KEY) if call else None
+        if tickets is None:
+            tickets = [await admission.ticket() for admission in admissions]
+        holders = [(entrances[t.entrance].gate, t) for t in tickets if t.entrance in entrances]
+        others = [*self.explicit.values(), *([self.latest] if self.latest and not holders else [])]
+        subjects = [_subject(gate, call, ticket) for gate, ticket in holders]
+        subjects += [_subject(gate, call, tickets[-1] if tickets else None) for gate in others]
+        if holders:
+            warn_if_credentials_went_unused(*holders[-1], subjects[len(holders) - 1].actors)
+        await supervise(subjects, self._executor, self._execute, context, event_queue)
+
+
+def _guard_on(executor: Any) -> Guard | None:
+    guard = getattr(getattr(executor, "execute", None), "__self__", None)
+    return guard if isinstance(guard, Guard) else None
+
+
+def _guard(executor: Any) -> Guard:
+    if (guard := _guard_on(executor)) is None:
+        guard = Guard(executor)
+        # On the object itself, which the SDK also holds privately. It may be a frozen dataclass.
+        object.__setattr__(executor, "execute", guard.execute)
+    return guard
+
+
+def _subject(gate: Gate, call: Any, ticket: Ticket | None) -> Subject:
+    """The middleware's actors, with those that the SDK's call context adds."""
+    if ticket:
+        (caller, claimed, _), doubt, has_too_many = (
+            ticket.actors,
+            ticket.doubt,
+            ticket.has_too_many_claims,
+        )
+    else:  # the server's own limit on headers has applied
+        caller, doubt = (), None
+        claimed, has_too_many = read_claims(sdk.headers_of(call) if call else (), sys.maxsize)
+    user = uris_of(sdk.user_name_of(call))
+    # Beside an identity, the SDK's name is a display name, which must earn no exemption.
+    if caller and user != caller:
+        claimed += user
+    return Subject(gate, Actors(caller or user, claimed, gate.service), doubt, has_too_many)

@@ -1,0 +1,216 @@
+"""Bytes in, bytes out: which requests start work, and the responses that refuse them.
+
+The shapes are those that every A2A client keeps. See docs/refusals.md.
+"""
+
+import json
+import zlib
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from treeship_a2a.errors import Halted, Refused
+from treeship_a2a.integrations.identity import TooManyClaims
+
+MAX_BODY_BYTES = 16 << 20
+MAX_ECHOED_ID_LENGTH = 4096
+
+_REST_WORK = ("/message:send", "/message:stream", "/pushNotificationConfigs")
+_A2A_WORK = {
+    "SendMessage": "jsonrpc",
+    "SendStreamingMessage": "jsonrpc",
+    "CreateTaskPushNotificationConfig": "jsonrpc",
+    "message/send": "jsonrpc-0.3",
+    "message/stream": "stream-0.3",
+    "tasks/pushNotificationConfig/set": "jsonrpc-0.3",
+}
+_TOOL_CALL = "tools/call"
+_HARMLESS = frozenset(
+    {
+        # A2A 1.0
+        "GetTask",
+        "ListTasks",
+        "SubscribeToTask",
+        "CancelTask",
+        "GetTaskPushNotificationConfig",
+        "ListTaskPushNotificationConfigs",
+        "DeleteTaskPushNotificationConfig",
+        "GetExtendedAgentCard",
+        # A2A 0.3
+        "tasks/get",
+        "tasks/resubscribe",
+        "tasks/cancel",
+        "tasks/pushNotificationConfig/get",
+        "tasks/pushNotificationConfig/list",
+        "tasks/pushNotificationConfig/delete",
+        "agent/getAuthenticatedExtendedCard",
+        # MCP's handshake, listing and housekeeping
+        "initialize",
+        "server/discover",
+        "ping",
+        "logging/setLevel",
+        "tools/list",
+        "prompts/list",
+        "resources/list",
+        "resources/templates/list",
+        "subscriptions/listen",
+        "tasks/list",
+        "tasks/result",
+        "notifications/initialized",
+        "notifications/cancelled",
+        "notifications/progress",
+        "notifications/roots/list_changed",
+    }
+)
+
+
+class Work(NamedTuple):
+    """A request that a halt refuses, and how to answer it."""
+
+    #: `rest` or `jsonrpc`; or, for protocol 0.3, `jsonrpc-0.3`, `stream-0.3` or `rest-stream-0.3`.
+    binding: str
+    request_id: str | int | None = None
+    stage: str = "admission"
+    details: tuple[tuple[str, str], ...] = ()
+    #: Whether it goes on running, unlike the making of a push config.
+    runs: bool = True
+
+
+class Response(NamedTuple):
+    status: int
+    body: bytes
+    headers: list[tuple[bytes, bytes]]
+
+
+def is_rest_work(path: str) -> bool:
+    # Starlette's routes also match a path that ends in a newline.
+    return path.rstrip("/\n").endswith(_REST_WORK)
+
+
+def classify(path: str, data: bytes | None, *, is_compressed: bool = False) -> Work | None:
+    """The work that a POST would start, read as the SDK will read it; None if harmless.
+
+    `data` is None for a body that was too large to keep.
+    """
+    is_rest, path = is_rest_work(path), path.rstrip("/\n")
+    unread = Work("rest" if is_rest else "jsonrpc")
+    if data is None:
+        return unread
+    try:
+        document = json.loads(_unpacked(data) if is_compressed else data)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        document = None
+    except (ValueError, RecursionError):  # the app might get further than we did
+        return unread._replace(details=_details(data, None))
+    if is_rest:
+        task_id = path.split("/")[-2] if path.endswith(_REST_WORK[-1]) else None
+        binding = "rest-stream-0.3" if path.endswith("/v1/message:stream") else "rest"
+        return Work(binding, details=_details(data, document, task_id), runs=task_id is None)
+    for call in document if isinstance(document, list) else (document,):
+        if isinstance(call, dict) and _starts_work(call):
+            return _jsonrpc_work(call, data)
+    return None
+
+
+def _unpacked(data: bytes) -> bytes:
+    """A body that is JSON under gzip or deflate, or that middleware has already unpacked."""
+    with suppress(zlib.error):
+        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        unpacked = unpacker.decompress(data, MAX_BODY_BYTES)
+        data = unpacked if unpacker.eof and not unpacker.unused_data else data
+    try:
+        json.loads(data)
+    except ValueError:
+        raise ValueError("it may be packed in some other way") from None
+    return data
+
+
+def _starts_work(call: dict[str, Any]) -> bool:
+    method = call.get("method")
+    if not isinstance(method, str):
+        return False
+    if "jsonrpc" in call:
+        return method not in _HARMLESS
+    # The 0.3 SDK does not ask for `jsonrpc`, but the app's own routes may have a `method` too.
+    return method in _A2A_WORK or method == _TOOL_CALL
+
+
+def _jsonrpc_work(call: dict[str, Any], data: bytes) -> Work:
+    method, request_id, params = call["method"], call.get("id"), call.get("params")
+    if type(request_id) not in (str, int) or len(str(request_id)) > MAX_ECHOED_ID_LENGTH:
+        request_id = None
+    details = _details(data, params)
+    if method == _TOOL_CALL:
+        tool = _text_in(params, "name")
+        return Work("jsonrpc", request_id, "tool", (*details, ("tool", tool)) if tool else details)
+    runs = "NotificationConfig" not in method
+    return Work(_A2A_WORK.get(method, "jsonrpc"), request_id, details=details, runs=runs)
+
+
+def _details(data: bytes, params: Any, task_id: str | None = None) -> tuple[tuple[str, str], ...]:
+    message = (params.get("message") or params.get("request")) if type(params) is dict else None
+    details = {
+        "request_digest": "sha256:" + sha256(data).hexdigest(),
+        "message_id": _text_in(message, "messageId", "message_id"),
+        "task_id": task_id or _text_in(message or params, "taskId", "task_id"),
+    }
+    return tuple((name, value) for name, value in details.items() if value)
+
+
+def _text_in(fields: Any, *names: str) -> str | None:
+    if type(fields) is dict:
+        for name in names:
+            if type(value := fields.get(name)) is str:
+                return value
+    return None
+
+
+#: UnsupportedOperation. Clients drop the data of a code that they do not know.
+JSONRPC_CODE = -32004
+#: Proxies commonly turn a response with 4 KiB of headers into an error of their own.
+_MAX_HEADER_LENGTH = 3000
+_JSON = (b"content-type", b"application/json")
+
+
+def response_for(work: Work, refused: Refused) -> Response:
+    if isinstance(refused, TooManyClaims):
+        problem = {"code": 431, "status": "INVALID_ARGUMENT", "message": str(refused)}
+        return _response(431, json.dumps({"error": problem}).encode(), _JSON)
+    info = {
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": "UNSUPPORTED_OPERATION",
+        "domain": "a2a-protocol.org",
+        "metadata": refused.metadata(),
+    }
+    document: dict[str, object]
+    if work.binding.startswith("rest"):
+        status, name = (503, "UNAVAILABLE") if refused.retryable else (403, "PERMISSION_DENIED")
+        error = {"code": status, "status": name, "message": str(refused), "details": [info]}
+        document = {"error": error}
+    else:
+        status = 503 if refused.retryable else 200
+        message = str(refused)
+        if work.binding.endswith("0.3") and isinstance(refused, Halted) and refused.receipt:
+            # The 1.x Python client drops an error's data when it speaks 0.3.
+            message += f" treeship_receipt={refused.receipt}"
+        error = {"code": JSONRPC_CODE, "message": message, "data": [info]}
+        document = {"jsonrpc": "2.0", "id": work.request_id, "error": error}
+    body, media = json.dumps(document).encode(), _JSON
+    if work.binding == "stream-0.3" and not refused.retryable:
+        body, media = b"data: %b\n\n" % body, (b"content-type", b"text/event-stream")
+    return _response(status, body, media, *_headers(work, refused))
+
+
+def _headers(work: Work, refused: Refused) -> list[tuple[bytes, bytes]]:
+    """The 0.3 Python client never reads the body of a stream that failed, only its headers."""
+    if refused.retryable:
+        keys = {**refused.metadata(), "retry-after": "1"}
+    else:
+        keys = refused.metadata() if work.binding == "rest-stream-0.3" else {}
+    fitting = ((name, value) for name, value in keys.items() if len(value) <= _MAX_HEADER_LENGTH)
+    return [(name.replace("_", "-").encode(), value.encode()) for name, value in fitting]
+
+
+def _response(status: int, body: bytes, *headers: tuple[bytes, bytes]) -> Response:
+    fixed = [(b"content-length", b"%d" % len(body)), (b"cache-control", b"no-store")]
+    return Response(status, body, [*headers, *fixed])

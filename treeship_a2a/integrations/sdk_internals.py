@@ -1,0 +1,174 @@
+"""Every reach into a2a-sdk's insides, and all that differs between its 1.x and 0.3."""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing
+from functools import cache, partial, wraps
+from typing import Any
+from uuid import uuid4
+
+from treeship_a2a.core.times import format_time
+from treeship_a2a.errors import Refused
+
+logger = logging.getLogger("treeship_a2a")
+
+#: Takes a handler, the call's context, and whether the call starts a task.
+OnCall = Callable[[Any, Any, bool], Awaitable[None]]
+
+_MARK = "_treeship_a2a_wrapper"
+_SEND, _STREAM = "on_message_send", "on_message_send_stream"
+#: What the SDK's own handlers call from both, even if the app took hold of those before we came.
+_SET_UPS = ("_setup_active_task", "_setup_message_execution")
+_PUSH_CONFIGS = ("on_create_task_push_notification_config", "on_set_task_push_notification_config")
+#: How the SDK's endpoints lead to their handler.
+_TOWARDS_HANDLER = ("__self__", "request_handler", "handler", "__wrapped__")
+
+
+@cache
+def wrap_handlers(on_call: OnCall) -> None:
+    """Have every request handler, of any class present or to come, call `on_call` first."""
+    try:
+        from a2a.server.request_handlers import RequestHandler
+    except ImportError as error:
+        logger.error("running tasks cannot be stopped with this a2a-sdk: %s", error)
+        return
+
+    def on_subclass(cls: type, /, **keywords: Any) -> None:
+        super(RequestHandler, cls).__init_subclass__(**keywords)  # type: ignore[misc]
+        _wrap_class(cls, on_call)
+
+    RequestHandler.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment]
+    pending: list[type] = [*RequestHandler.__subclasses__()]
+    while pending:
+        _wrap_class(cls := pending.pop(0), on_call)
+        pending += cls.__subclasses__()
+
+
+def _wrap_class(cls: type, on_call: OnCall) -> None:
+    has_set_up = any(hasattr(cls, name) for name in _SET_UPS)
+    for name in (*_SET_UPS, _SEND, _STREAM, *_PUSH_CONFIGS):
+        method: Any = getattr(cls, name, None)
+        if method is None or hasattr(method, _MARK) or hasattr(method, "__isabstractmethod__"):
+            continue
+        if has_set_up and name in (_SEND, _STREAM) and method.__module__.startswith("a2a."):
+            continue
+        wrapper = wraps(method)(_calling_first(on_call, method, name))
+        setattr(wrapper, _MARK, True)
+        setattr(cls, name, wrapper)
+
+
+def _calling_first(on_call: OnCall, method: Any, name: str) -> Callable[..., Any]:
+    def announce(handler: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        call = arguments[1] if len(arguments) > 1 else keywords.get("context")
+        return on_call(handler, call, name not in _PUSH_CONFIGS)
+
+    async def calling(handler: Any, *arguments: Any, **keywords: Any) -> Any:
+        await announce(handler, arguments, keywords)
+        return await method(handler, *arguments, **keywords)
+
+    async def streaming(handler: Any, *arguments: Any, **keywords: Any) -> AsyncIterator[Any]:
+        await announce(handler, arguments, keywords)
+        async with aclosing(method(handler, *arguments, **keywords)) as events:
+            async for event in events:
+                yield event
+
+    return streaming if name == _STREAM else calling
+
+
+def handlers_behind(endpoint: Any, depth: int = 5) -> Iterator[Any]:
+    """The request handlers that an endpoint is seen to serve."""
+    if endpoint is None or not depth:
+        return
+    if hasattr(endpoint, "agent_executor") and hasattr(endpoint, _SEND):
+        yield endpoint
+    elif isinstance(endpoint, partial):
+        yield from handlers_behind(endpoint.func, depth - 1)
+    else:
+        for name in _TOWARDS_HANDLER:
+            yield from handlers_behind(getattr(endpoint, name, None), depth - 1)
+
+
+def executors_of(handler: Any) -> list[Any]:
+    """The one that a handler names and, if that was reassigned, the one that 1.x still runs."""
+    named = getattr(handler, "agent_executor", None)
+    kept = getattr(getattr(handler, "_active_task_registry", None), "_agent_executor", named)
+    if type(kept).__name__ == "PluginAgentExecutor":
+        kept = getattr(kept, "inner", kept)
+    return [each for each in ((named,) if kept is named else (named, kept)) if each is not None]
+
+
+def is_over_grpc(call: Any) -> bool:
+    return call is not None and "grpc_context" in call.state
+
+
+def headers_of(call: Any) -> list[tuple[bytes, bytes]]:
+    headers = [
+        (name, value.encode("latin-1", "replace"))
+        for name, value in call.state.get("headers", {}).items()
+    ]
+    if is_over_grpc(call):
+        metadata = call.state["grpc_context"].invocation_metadata() or ()
+        headers += [(name, value.encode()) for name, value in metadata if isinstance(value, str)]
+    return [(name.lower().encode(), value) for name, value in headers]
+
+
+def user_name_of(call: Any) -> str | None:
+    try:
+        return str(call.user.user_name) if call.user.is_authenticated else None
+    except (AttributeError, NotImplementedError):  # the SDK wraps whatever scope["user"] holds
+        return None
+
+
+def card_of(client: Any) -> Any:
+    return getattr(client, "_card", None)
+
+
+def add_grpc_metadata(client: Any, headers: Callable[[], dict[str, str]]) -> None:
+    """The gRPC transport of 0.3 ignores a call's context, and with it our headers."""
+    from a2a.client import ClientCallContext
+
+    transport: Any = getattr(client, "_transport", None)
+    if hasattr(transport, "stub") and "service_parameters" not in ClientCallContext.model_fields:
+        original = transport._get_grpc_metadata
+        transport._get_grpc_metadata = lambda *arguments, **keywords: [
+            *(original(*arguments, **keywords) or ()),
+            *((name.lower(), value) for name, value in headers().items()),
+        ]
+
+
+def state_name(state: Any) -> str:
+    if isinstance(state, str):
+        return str(getattr(state, "value", state))
+    from a2a.types import TaskState
+
+    return str(TaskState.Name(state)).removeprefix("TASK_STATE_").lower()
+
+
+def final_event(context: Any, state: str, refused: Refused, *, has_task: bool) -> Any:
+    """A status with the refusal; a whole Task if none exists yet."""
+    from a2a import types
+
+    kind: Any = types.TaskStatusUpdateEvent if has_task else types.Task
+    is_protobuf = hasattr(kind, "DESCRIPTOR")
+    ids = {"taskId": context.task_id, "contextId": context.context_id}
+    status = {
+        "state": f"TASK_STATE_{state.upper().replace('-', '_')}" if is_protobuf else state,
+        "timestamp": format_time(time.time()),
+        "message": {
+            **ids,
+            "messageId": str(uuid4()),
+            "role": "ROLE_AGENT" if is_protobuf else "agent",
+            "parts": [{"text": f"{refused}. The work was not done; this is not a result."}],
+            "metadata": refused.metadata(),
+        },
+    }
+    if has_task:
+        fields = {**ids, "status": status}
+    else:
+        fields = {"id": context.task_id, "contextId": context.context_id, "status": status}
+    if not is_protobuf:
+        return kind.model_validate({**fields, "final": True} if has_task else fields)
+    from google.protobuf.json_format import ParseDict
+
+    return ParseDict(fields, kind())

@@ -1,0 +1,143 @@
+"""Appending to the chain: read the head, sign and insert, all under the ledger's write lock."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+from treeship_a2a.core.ed25519 import SigningKey
+from treeship_a2a.core.keys import Key
+from treeship_a2a.core.receipts import Refusal
+from treeship_a2a.core.records import (
+    KEY,
+    MAX_RECORD_BYTES,
+    ORDER_KINDS,
+    SESSION,
+    record_id,
+    with_credentials,
+    without_empty,
+)
+from treeship_a2a.core.state import START, Entry
+from treeship_a2a.core.text import to_base64url
+from treeship_a2a.errors import Halted, NoRight, WorkspaceError
+from treeship_a2a.ledger.keyfile import KeyFile, successor_file
+from treeship_a2a.ledger.pen import Pen
+from treeship_a2a.ledger.reader import REUSE_WINDOW, Reader
+
+#: Seconds of signing after which a batch commits, so that an order never waits long for the lock.
+_LOCK_HOLD = 0.05
+
+
+class Writer:
+    def __init__(self, reader: Reader, passphrase: str | None = None) -> None:
+        self.reader = reader
+        self._passphrase = passphrase
+        self._key: SigningKey | None = None
+
+    @cached_property
+    def key_file(self) -> KeyFile:
+        return KeyFile(self.reader.location, self._passphrase)
+
+    def own_key(self) -> tuple[SigningKey, Key | None]:
+        """The private key in use, and what the ledger says of it. Follows a rotation."""
+        keys = self.reader.keyring.keys
+        if self._key is None or not _is_active(keys.get(self._key.id)):
+            self._key = self.key_file.load()
+            successor = successor_file(self.reader.location)
+            if not _is_active(keys.get(self._key.id)) and successor.exists():
+                self._key = self.key_file.load(successor)
+        return self._key, keys.get(self._key.id)
+
+    def workspace_can_lift(self, enrolled: Key | None) -> bool:
+        """Whether the key in use can lift, or an unlocked one left in the workspace can."""
+        location = self.reader.location
+        held = [enrolled]
+        if location.key_text or location.key_file != location.path / "key.pem":
+            with suppress(WorkspaceError):
+                left = self.key_file.load(location.path / "key.pem")
+                held.append(self.reader.keyring.keys.get(left.id))
+        return any(key and _is_active(key) and "lift" in key.rights for key in held)
+
+    def signing_key(self, right: str | None) -> SigningKey:
+        key, enrolled = self.own_key()
+        if enrolled is None:
+            raise NoRight(f"the key {key.id} is not enrolled: see `treeship-a2a keys add`")
+        if enrolled.retirement:
+            raise NoRight(f"the key {key.id} was retired by {enrolled.retirement.id}")
+        if right and right not in enrolled.rights:
+            raise NoRight(
+                f"the key {key.id} ({enrolled.name}) has no right to {right}: "
+                "sign with one that has (--key-file)"
+            )
+        return key
+
+    @contextmanager
+    def appending(self, right: str | None) -> Iterator[Pen]:
+        """Yield a pen at the ledger's head. What it signs is synced when the block ends."""
+        reader, is_order = self.reader, right != "refuse"
+        if reader.follower.tip is START:  # the long first reading must not hold up other writers
+            reader.read_ledger()
+        with reader.ledger.transaction(announce=is_order) as query:
+            with reader.lock:
+                reader.read_ledger(query)
+                reader.markers.refresh()
+                tip, lost_tip = reader.follower.tip, reader.follower.lost_tip
+                pen = Pen(self.signing_key(right), str(reader.keyring.workspace), reader.follower)
+                pen.query = query
+                self._record_any_loss(pen)
+            yield pen
+            reader.ledger.insert(query, pen.rows)
+        self._follow_own_rows(pen, tip, lost_tip)
+        if is_order and not reader.ledger.remote:
+            with suppress(OSError):  # gates of version 0.1.0 read the ledger when this changes
+                os.utime(reader.location.markers)
+            time.sleep(REUSE_WINDOW)
+
+    def sign_refusals(self, refusals: Sequence[Refusal]) -> list[Halted]:
+        """Record the first refusals, and as many more as time allows, in one commit."""
+        contents = [(each.payload(), each.meta(), each.verdict.decided_at) for each in refusals]
+        with self.appending("refuse") as pen:
+            for _, meta, _ in contents:  # a rollback may have lost that position
+                meta["applied"] = min(meta["applied"], pen.seq)
+            rows = pen.add_refusals(contents, time.monotonic() + _LOCK_HOLD)
+        credentials = self.reader.keyring.credentials(pen.key.id)
+        return [
+            Halted(row.halt, row.id, to_base64url(with_credentials(row.record, credentials)))
+            for row in rows
+        ]
+
+    def _follow_own_rows(self, pen: Pen, tip: object, lost_tip: object) -> None:
+        follower = self.reader.follower
+        rows = [row for row in pen.rows[:-1] if row.kind in ORDER_KINDS] + pen.rows[-1:]
+        with self.reader.lock:
+            if follower.lost_tip is lost_tip:
+                follower.lost_tip = None
+            # Otherwise another thread has read the ledger since the commit, and has them.
+            if follower.tip == tip:
+                follower.advance([Entry(row.seq, row.kind, row.record) for row in rows])
+
+    def _record_any_loss(self, pen: Pen) -> None:
+        """After a rollback, say so in the chain and put back the orders that it lost."""
+        follower = self.reader.follower
+        if not follower.has_lost_records():
+            return
+        lost = follower.lost_tip
+        seen = {"seq": lost.seq, "id": record_id(lost.digest)} if lost and lost.digest else None
+        batches: list[list[bytes]] = [[]]
+        size = 0
+        keys_first = sorted(follower.book.loose.values(), key=lambda order: order.kind != KEY)
+        for data in (order.encode() for order in keys_first):
+            if size + len(data) > MAX_RECORD_BYTES // 2 and batches[-1]:
+                batches.append([])
+                size = 0
+            batches[-1].append(data)
+            size += len(data)
+        for orders in batches:
+            pen.add(
+                SESSION, without_empty({"action": "recover", "orders": orders, "lost": seen}), {}
+            )
+
+
+def _is_active(key: Key | None) -> bool:
+    return key is not None and key.retirement is None

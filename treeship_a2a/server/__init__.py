@@ -1,1 +1,0 @@
-"""Enforcement inside an A2A server."""

@@ -1,0 +1,83 @@
+"""Unsigned files that stop work for as long as they exist."""
+
+from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
+
+from treeship_a2a.core.actors import EVERYONE
+from treeship_a2a.core.halts import Halt
+from treeship_a2a.core.text import decode_saved_text
+from treeship_a2a.core.times import format_time
+from treeship_a2a.errors import WorkspaceError
+from treeship_a2a.files import WatchedPath, read_limited
+from treeship_a2a.sources.base import Reading
+
+MAX_FILE_BYTES = 1 << 20
+MAX_REASON_LENGTH = 500
+HALT_FILE, LOOP_FILE = "halt-file", "loop-file"
+
+#: Completes a halt of everyone from the file's bytes, which are None if it cannot be read.
+Parser = Callable[[Halt, bytes | None], Halt]
+
+
+class FileSource:
+    def __init__(self, source: str, path: Path, parse: Parser) -> None:
+        self.name = source
+        self.path = path
+        self.reading = Reading()
+        self._watched = WatchedPath(path)
+        self._parse = parse
+
+    def poll(self) -> None:
+        try:
+            before = self._watched.stamp
+            if self._watched.needs_reading():
+                now = self._watched.stamp
+                # An editor empties a file before it writes, so wait for the next reading.
+                if before and before[1] and now and not now[1]:
+                    return
+                self.reading = Reading(tuple(self._read()))
+        except OSError as error:
+            self._watched.forget()
+            raise WorkspaceError(f"cannot look for a halt file: {error}") from None
+
+    def _read(self) -> list[Halt]:
+        path, stamp = self.path, self._watched.stamp
+        if stamp is None:
+            return []
+        try:
+            data = read_limited(path, MAX_FILE_BYTES)
+        except FileNotFoundError:
+            return []
+        except OSError:
+            data = None
+        changed_at = stamp[2] / 1e9
+        # Every touched file is empty; its time tells one halt from the next.
+        seen = data or f"{path} {stamp[2]}".encode(errors="replace")
+        halt = Halt(
+            id="sha256:" + sha256(seen).hexdigest(),
+            actor=EVERYONE,
+            issued_at=format_time(changed_at, "seconds"),
+            source=self.name,
+            path=str(path),
+        )
+        return [self._parse(halt, data)]
+
+
+def halt_file(path: Path) -> FileSource:
+    """`touch HALT`: stops everyone, and needs no key, ledger or free space."""
+    return FileSource(HALT_FILE, path, _with_reason)
+
+
+def loop_file(directory: Path) -> FileSource:
+    """A repository's own stop for its loops."""
+    return FileSource(
+        LOOP_FILE,
+        directory / "state" / ".loop-halted",
+        lambda halt, data: _with_reason(halt, data)._replace(scope="loops-only"),
+    )
+
+
+def _with_reason(halt: Halt, data: bytes | None) -> Halt:
+    text = decode_saved_text(data or b"").strip()
+    return halt._replace(reason=text[:MAX_REASON_LENGTH] or None)
