@@ -33,9 +33,8 @@ from treeship_a2a.cli import evidence
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.ed25519 import SigningKey, format_public_key
 from treeship_a2a.core.receipts import Refusal, voucher_for
-from treeship_a2a.core.records import decode_record
-from treeship_a2a.ledger.packages import read_records
-from treeship_a2a.ledger.pen import Pen, genesis
+from treeship_a2a.core.records import decode_record, read_records
+from treeship_a2a.ledger.writer import Pen, genesis
 
 CRAWLER = "agent://crawler"
 HOSTILE = '<script>document.title="pwned"</script><img src=x onerror=alert(1)>'

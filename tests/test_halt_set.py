@@ -9,7 +9,7 @@ from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.halts import SCOPES, WORK_KINDS, Halt, HaltSet
 from treeship_a2a.core.keys import Keyring
 from treeship_a2a.core.state import OrderBook
-from treeship_a2a.ledger.pen import Pen
+from treeship_a2a.ledger.writer import Pen
 
 NOW = 100
 paths = st.lists(st.sampled_from(["a", "b", "ab"]), min_size=1, max_size=3).map("/".join)

@@ -6,6 +6,7 @@ import os
 import sqlite3
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
@@ -148,6 +149,7 @@ def test_a_lock_that_another_process_keeps_leaks_nothing(workspace):
     with open(f"{ledger}.lock", "w") as lock, closing(sqlite3.connect(ledger)) as holder:
         fcntl.flock(lock, fcntl.LOCK_EX)
         refuse(CRAWLER, 1, gate)
+        holder.execute("SELECT 1 FROM records").fetchall()  # opens its own files
         before = held()
         for _ in range(2):
             holder.execute("BEGIN IMMEDIATE")
@@ -183,3 +185,12 @@ def test_a_treeship_read_that_hangs_is_an_outage(workspace, home, monkeypatch, w
     finally:
         answers.set()
     eventually(lambda: not is_unavailable())
+
+
+def test_a_process_that_was_suspended_has_no_outage(workspace, spawn, effects):
+    server = spawn(TREESHIP_A2A_STALENESS=1)
+    with ThreadPoolExecutor(1) as pool:
+        with databases.suspended(server.process):
+            waiting = pool.submit(outcome, server.url, effects)
+            time.sleep(1.5)
+        assert waiting.result() == "served"

@@ -17,7 +17,7 @@ from support.ledgers import audit, refusals, refuse
 from treeship_a2a import Gate, Workspace
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.receipts import Verdict
-from treeship_a2a.gate import budget
+from treeship_a2a.gate import recorder
 
 CRAWLER = "agent://crawler"
 
@@ -159,7 +159,7 @@ def test_a_flood_past_the_budget_is_refused_and_summarised(workspace):
     gate = Gate()
     errors = [error for _ in range(21) for error in refuse(CRAWLER, 500, gate)]
     with_receipt = sum(error.receipt is not None for error in errors)
-    assert budget.PER_ACTOR <= with_receipt < budget.PER_ACTOR + 50
+    assert recorder.PER_ACTOR <= with_receipt < recorder.PER_ACTOR + 50
     assert refuse("agent://other", 1, gate)[0].receipt
     eventually(lambda: audit(Workspace())["refusals"]["total"] == 10_501)
     assert len(refusals(workspace)) < with_receipt + 20
@@ -170,9 +170,9 @@ def test_claims_never_spend_an_authenticated_actors_budget(names):
     def verdict(actor, trust):
         return Verdict(None, actor, trust, Actors((CRAWLER,)), "task", 0, 0)
 
-    allowance = budget.Budget(0)
+    allowance = recorder.Budget(0)
     claims = (verdict(f"{CRAWLER}{number % names or ''}", "claimed") for number in range(100_100))
     signed = sum(allowance.spend(claim, 0) for claim in claims)
-    assert signed == (budget.PER_ACTOR if names == 1 else budget.PER_PROCESS)
+    assert signed == (recorder.PER_ACTOR if names == 1 else recorder.PER_PROCESS)
     assert allowance.spend(verdict(CRAWLER, "authenticated"), 0)
     assert allowance.spend(verdict(CRAWLER, "claimed"), 60)

@@ -18,7 +18,7 @@ from support.ledgers import refusals
 from support.servers import serve_in_process
 
 from treeship_a2a import Halted, Workspace, guard_client, refusal_from, verify_receipt
-from treeship_a2a.admin.orders import give_halt
+from treeship_a2a.admin.status import give_halt
 
 pytestmark = pytest.mark.anyio
 

@@ -10,8 +10,8 @@ from support.ledgers import audit, refusals, refuse
 from support.treeship import Ship
 
 from treeship_a2a import Gate, Unavailable
+from treeship_a2a.sources.treeship import Store
 from treeship_a2a.sources.treeship_formats import read_record
-from treeship_a2a.sources.treeship_store import Store
 
 CRAWLER = "agent://crawler"
 opened = []
@@ -88,7 +88,7 @@ def test_an_unreadable_record_is_an_outage_that_hides_no_halt(ship, monkeypatch)
 
     forbidden = ship.record("note.v1", {})
     halt_id = ship.halt(CRAWLER)
-    monkeypatch.setattr("treeship_a2a.sources.treeship_store.read_record", read_unless_first)
+    monkeypatch.setattr("treeship_a2a.sources.treeship_formats.read_record", read_unless_first)
     gate = Gate()
     assert gate.check(CRAWLER).id == halt_id
     with pytest.raises(Unavailable):

@@ -1,34 +1,22 @@
 """A kill switch for A2A services. An independent implementation, compatible with Treeship."""
 
-TYPE_CHECKING = False  # importing `typing` would slow the hook's start
-if TYPE_CHECKING:
-    from treeship_a2a.admin.workspace import Workspace
-    from treeship_a2a.core.receipts import verify_receipt
-    from treeship_a2a.errors import Halted, InvalidRecord, TreeshipError, Unavailable
-    from treeship_a2a.gate.gate import Gate, ready
-    from treeship_a2a.gate.tasks import checkpoint
-    from treeship_a2a.integrations.asgi import HaltMiddleware
-    from treeship_a2a.integrations.card import card_extension
-    from treeship_a2a.integrations.client import guard_client
-    from treeship_a2a.integrations.executor import guard_executor
-    from treeship_a2a.integrations.refusals import refusal_from
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Gate",
-    "HaltMiddleware",
-    "Halted",
-    "InvalidRecord",
-    "TreeshipError",
-    "Unavailable",
-    "Workspace",
-    "card_extension",
-    "checkpoint",
-    "guard_client",
-    "guard_executor",
-    "ready",
-    "refusal_from",
-    "verify_receipt",
-]
+if TYPE_CHECKING:
+    from treeship_a2a.admin.workspace import Workspace as Workspace
+    from treeship_a2a.core.receipts import verify_receipt as verify_receipt
+    from treeship_a2a.errors import Halted as Halted
+    from treeship_a2a.errors import InvalidRecord as InvalidRecord
+    from treeship_a2a.errors import TreeshipError as TreeshipError
+    from treeship_a2a.errors import Unavailable as Unavailable
+    from treeship_a2a.gate.gate import Gate as Gate
+    from treeship_a2a.gate.gate import ready as ready
+    from treeship_a2a.gate.tasks import checkpoint as checkpoint
+    from treeship_a2a.integrations.asgi import HaltMiddleware as HaltMiddleware
+    from treeship_a2a.integrations.client import card_extension as card_extension
+    from treeship_a2a.integrations.client import guard_client as guard_client
+    from treeship_a2a.integrations.executor import guard_executor as guard_executor
+    from treeship_a2a.integrations.refusals import refusal_from as refusal_from
 
 # Imported on first use, so that the hook and the command never load starlette or a2a-sdk.
 _MODULES = {
@@ -39,7 +27,7 @@ _MODULES = {
     "TreeshipError": "errors",
     "Unavailable": "errors",
     "Workspace": "admin.workspace",
-    "card_extension": "integrations.card",
+    "card_extension": "integrations.client",
     "checkpoint": "gate.tasks",
     "guard_client": "integrations.client",
     "guard_executor": "integrations.executor",
@@ -49,6 +37,7 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = list(_MODULES)
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:

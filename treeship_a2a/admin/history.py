@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.core.records import BLOCKED, ORDER_KINDS, decode_record, to_json, with_credentials
-from treeship_a2a.core.text import to_base64url
-from treeship_a2a.core.times import format_time, parse_duration, parse_time
+from treeship_a2a.core.records import BLOCKED, ORDER_KINDS, decode_record, with_credentials
+from treeship_a2a.core.text import format_time, parse_duration, parse_time, to_base64url, to_json
 from treeship_a2a.errors import InvalidInput, InvalidRecord, WorkspaceError
 from treeship_a2a.ledger.base import Row, Search
 from treeship_a2a.ledger.reader import Reader

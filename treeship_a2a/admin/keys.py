@@ -4,15 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from treeship_a2a.admin.terms import checked_text, operator_name
-from treeship_a2a.admin.workspace import Workspace
+from treeship_a2a.admin.workspace import Workspace, checked_text, operator_name
 from treeship_a2a.core.ed25519 import format_public_key, key_id, parse_public_key
 from treeship_a2a.core.keys import RIGHTS, Key, Keyring
 from treeship_a2a.core.records import KEY
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.files import sync_directory
-from treeship_a2a.ledger.keyfile import create_key, successor_file
-from treeship_a2a.ledger.pen import Pen
+from treeship_a2a.ledger.workspace import create_key, successor_file
+from treeship_a2a.ledger.writer import Pen
 
 ROLES = {
     "gate": ("refuse",),

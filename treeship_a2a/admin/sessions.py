@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from treeship_a2a.admin.terms import checked_text, operator_name
-from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.core.records import KEY, SESSION, Record, without_empty
-from treeship_a2a.core.text import to_base64url
-from treeship_a2a.core.times import parse_time
+from treeship_a2a.admin.workspace import Workspace, checked_text, operator_name
+from treeship_a2a.core.records import KEY, SESSION, Record
+from treeship_a2a.core.text import parse_time, to_base64url, without_empty
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.ledger.base import Search
 from treeship_a2a.ledger.reader import Reader

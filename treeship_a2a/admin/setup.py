@@ -1,12 +1,12 @@
 """`init`: making a workspace, joining a shared ledger, or moving a local one there."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 from treeship_a2a.errors import NoWorkspace, WorkspaceError
-from treeship_a2a.ledger.config import read_config, write_config
+from treeship_a2a.ledger.creation import create_workspace
 from treeship_a2a.ledger.reader import Reader
-from treeship_a2a.ledger.sqlite import SqliteLedger
-from treeship_a2a.ledger.workspace import create_workspace
+from treeship_a2a.ledger.sqlite import ledger_at
+from treeship_a2a.ledger.workspace import read_config, write_config
 from treeship_a2a.settings import Location
 
 
@@ -20,7 +20,7 @@ def initialise(location: Location, passphrase: str | None = None) -> str:
     shared = Reader(location, wanted)
     with closing(shared.ledger):
         if stored.ledger_url is None:
-            with SqliteLedger(location.ledger_file).handing_over() as rows:
+            with ledger_at(location.ledger_file).handing_over() as rows:
                 shared.ledger.create(rows)
                 write_config(location.config_file, wanted)
             return "moved"
@@ -33,7 +33,6 @@ def initialise(location: Location, passphrase: str | None = None) -> str:
 
 
 def pinned_root(location: Location) -> bytes | None:
-    try:
+    with suppress(NoWorkspace):
         return read_config(location).root
-    except NoWorkspace:
-        return None
+    return None

@@ -1,13 +1,13 @@
-"""The state of the switch: the halts that stand, and the gates that enforce them."""
+"""The state of the switch, and an order's effect on it: recorded, enforced and tasks stopped."""
 
 import time
 from contextlib import suppress
 from typing import Any
 
-from treeship_a2a.admin.fleet import Report, read_gates, recent_callers
+from treeship_a2a.admin.fleet import Report, await_gates, read_gates, recent_callers
 from treeship_a2a.admin.workspace import Workspace, how_to_end
 from treeship_a2a.errors import WorkspaceError
-from treeship_a2a.ledger.markers import Marker
+from treeship_a2a.ledger.reader import Marker
 
 
 def read_status(workspace: Workspace) -> dict[str, Any]:
@@ -82,3 +82,41 @@ def _examine(workspace: Workspace, marker: Marker, now: float) -> dict[str, Any]
     if lift:
         return {**halt.to_json(), **row, "lifted_by": lift.id, "problem": f"lifted by {lift.id}"}
     return None
+
+
+def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **terms: Any) -> Report:
+    halt = workspace.halt(actor, timeout=0, **terms)
+    return {"status": "halted", **halt.to_json(), **_effect(workspace, halt.id, timeout, hosts)}
+
+
+def give_lift(
+    workspace: Workspace, actor: str, timeout: float, hosts: int, reason: str | None, by: str | None
+) -> Report:
+    lifted = workspace.lift(actor, reason, lifted_by=by, timeout=0)
+    lifts = [{"lift": lift.id, "halt": lift.payload["halt"]} for lift in lifted.lifts]
+    return {
+        "status": "lifted",
+        "actor": lifted.actor,
+        **(lifts[0] if lifts else {"lift": None, "halt": None}),
+        "issued_at": lifted.lifts[0].payload["issued_at"] if lifts else None,
+        "lifts": lifts,
+        "archived": lifted.archived and str(lifted.archived),
+        "still_halted_by": [
+            {**halt.to_json(), "to_end": how_to_end(halt)} for halt in lifted.still_halted_by
+        ],
+        "halts_standing": len(workspace.sources.snapshot().halts.standing(time.time())),
+        **_effect(workspace, lifted.lifts[-1].id if lifts else None, timeout, hosts),
+    }
+
+
+def _effect(workspace: Workspace, order_id: str | None, timeout: float, hosts: int) -> Report:
+    reader = workspace.reader
+    workspace.sources.poll(workspace.sources.ledger)
+    state = order_id and await_gates(reader, reader.book.orders[order_id], timeout, hosts)
+    outage = workspace.sources.outage()
+    return {
+        "workspace": str(workspace.path),
+        "enforcement": state,
+        "warnings": ledger_warnings(workspace)
+        + [f"gates refuse all work: {outage}"] * bool(outage),
+    }

@@ -8,7 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from treeship_a2a.core.times import format_time
+from treeship_a2a.core.text import format_time
 from treeship_a2a.errors import InvalidInput, WorkspaceError
 from treeship_a2a.files import ensure_directory, sync_directory, write_atomically
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
@@ -21,14 +22,13 @@ from treeship_a2a.core.records import (
     SIGN1_TAG,
     Record,
     decode_record,
-    to_json,
+    read_records,
 )
 from treeship_a2a.core.state import OrderBook
 from treeship_a2a.core.stretches import Single, Stretch, examine
-from treeship_a2a.core.text import count
+from treeship_a2a.core.text import count, to_json
 from treeship_a2a.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.ledger.base import Search
-from treeship_a2a.ledger.packages import read_records
 from treeship_a2a.ledger.reader import Reader
 
 Outcome = dict[str, Any]
@@ -132,9 +132,7 @@ def _examine_in_parallel(
     keyring: Keyring, records: Iterable[bytes], every_signature: bool
 ) -> Iterator[list[Stretch | Single]]:
     """Examine batches on every core, a few ahead of the audit, and yield them in order."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     pending: deque[futures.Future[list[Stretch | Single]]] = deque()
     pool = None
     with ExitStack() as stack:
@@ -260,17 +258,14 @@ def _outcome(subject: str, audit: Audit, fault: Fault | None) -> Outcome:
     findings = audit.findings
     outcome = _verdict(subject, audit.book.keyring.root, fault)
     if fault is None:
+        checked = f"{audit.records - findings.vouched} signatures were checked"
+        vouched = f"they vouch for every byte of the other {count(findings.vouched, 'refusal')}"
         outcome["proven"] = [
             f"all {audit.records} records are signed under this root, by keys with the right",
-            "each chains onto the one before, with no gap",
+            f"{checked}, and {vouched}" if findings.vouched else checked,
+            "each record chains onto the one before, with no gap",
             "each refusal under a ledger halt cites one that covered it, as its gate knew then",
         ]
-        if findings.vouched:
-            outcome["proven"].insert(
-                1,
-                f"{audit.records - findings.vouched} signatures were checked, and they vouch for "
-                f"every byte of the other {count(findings.vouched, 'refusal')}",
-            )
         outcome["unproven"] = [*_caveats(audit), _LIMITS]
     session = audit.start.session if audit.start else None
     signatures = {"checked": audit.records - findings.vouched, "vouched_for": findings.vouched}

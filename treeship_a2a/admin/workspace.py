@@ -1,5 +1,6 @@
 """The operator's handle on a workspace: giving halts and lifts."""
 
+import getpass
 import logging
 import threading
 import time
@@ -10,22 +11,23 @@ from shlex import quote
 from typing import NamedTuple
 
 from treeship_a2a.admin.fleet import BRIEF_WAIT, await_gates
-from treeship_a2a.admin.terms import (
-    checked_exemptions,
-    checked_expiry,
-    checked_scope,
-    checked_text,
-    operator_name,
-)
-from treeship_a2a.core.actors import EVERYONE, parse_target
+from treeship_a2a.core.actors import EVERYONE, parse_exemption, parse_target
 from treeship_a2a.core.ed25519 import format_public_key
-from treeship_a2a.core.halts import LEDGER, Halt, HaltSet, halt_from_record
-from treeship_a2a.core.records import HALT, Record, without_empty
-from treeship_a2a.core.text import count
-from treeship_a2a.core.times import format_expiry, format_time
+from treeship_a2a.core.halts import LEDGER, SCOPES, Halt, HaltSet, halt_from_record
+from treeship_a2a.core.records import HALT, Record
+from treeship_a2a.core.text import (
+    LAST_TIME,
+    clip,
+    count,
+    format_expiry,
+    format_time,
+    parse_duration,
+    parse_time,
+    without_empty,
+)
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.gate.snapshot import Snapshot, Sources
-from treeship_a2a.ledger.workspace import ensure_workspace
+from treeship_a2a.ledger.creation import ensure_workspace
 from treeship_a2a.ledger.writer import Writer
 from treeship_a2a.settings import Location, PathArgument, locate, surroundings
 from treeship_a2a.sources import demerzel as demerzel_marker
@@ -33,6 +35,9 @@ from treeship_a2a.sources.demerzel import DEMERZEL
 from treeship_a2a.sources.treeship import TREESHIP
 
 logger = logging.getLogger("treeship_a2a")
+
+MAX_TEXT_LENGTH = 4000
+MAX_EXEMPTIONS = 1000
 
 
 class Lifted(NamedTuple):
@@ -151,14 +156,9 @@ class Workspace:
         with self.writer.appending("lift") as pen:
             now = time.time()
             order = {"schema": HALT, "action": "lift", "issued_at": format_time(now, "seconds")}
+            order |= without_empty({"reason": reason})
             lifts = [
-                pen.add(
-                    HALT,
-                    without_empty(
-                        {**order, "actor": halt.actor, "halt": halt.id, "reason": reason}
-                    ),
-                    meta,
-                )
+                pen.add(HALT, {**order, "actor": halt.actor, "halt": halt.id}, meta)
                 for halt in self._own_halts().naming(target, now)
                 if not halt.warning
             ]
@@ -223,9 +223,8 @@ class Workspace:
         }
         book = self.reader.book
         with self.writer.appending("halt") as pen:
-            for halt in (
-                () if repeat_allowed else self._own_halts().naming(wanted.actor, time.time())
-            ):
+            standing = [] if repeat_allowed else self._own_halts().naming(wanted.actor, time.time())
+            for halt in standing:
                 # One that a rollback took from the ledger may be unknown to a replica.
                 is_held = book.orders[halt.id].digest not in book.loose
                 if is_held and halt.reaches_as_far_as(wanted):
@@ -274,3 +273,52 @@ def _nothing_to_lift(target: str, covering: list[Halt], standing: int) -> str:
         return f"{target} is not halted{elsewhere}"
     others = "; ".join(f"{h.id} on {h.actor} ({how_to_end(h)})" for h in covering)
     return f"{target} is not halted by an order that this can lift, but is covered by {others}"
+
+
+def checked_text(name: str, text: str | None) -> str | None:
+    if text and len(text) > MAX_TEXT_LENGTH:
+        raise InvalidInput(f"the {name} has {len(text)} characters; the limit is {MAX_TEXT_LENGTH}")
+    return clip(text, MAX_TEXT_LENGTH) if text and text.strip() else None
+
+
+def checked_scope(scope: str) -> str:
+    if scope not in SCOPES:
+        raise InvalidInput(f"the scope is one of {', '.join(SCOPES)}, not {scope!r:.40}")
+    return scope
+
+
+def checked_exemptions(names: Iterable[str]) -> frozenset[str]:
+    exempt = frozenset(map(parse_exemption, [names] if isinstance(names, str) else names))
+    if len(exempt) > MAX_EXEMPTIONS:
+        raise InvalidInput(f"a halt has at most {MAX_EXEMPTIONS} exemptions")
+    return exempt
+
+
+def checked_expiry(
+    expires_at: str | datetime | None, duration: str | float | timedelta | None, now: float
+) -> float | None:
+    if expires_at is not None and duration is not None:
+        raise InvalidInput("give an expiry time or a duration, not both")
+    if expires_at is not None:
+        expiry = parse_time(expires_at)
+        if expiry <= now:
+            raise InvalidInput(
+                f"the expiry {expires_at} is in the past: it is now {format_time(now, 'seconds')}"
+            )
+        return round(expiry, 3)
+    if duration is None:
+        return None
+    if isinstance(duration, str):
+        duration = parse_duration(duration)
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not seconds > 0:
+        raise InvalidInput("the duration must be more than zero")
+    return round(min(now + seconds, LAST_TIME), 3)
+
+
+def operator_name(given: str | None) -> str:
+    """Who is giving an order: `given`, else the OS user."""
+    try:
+        return checked_text("operator's name", given) or clip(getpass.getuser(), MAX_TEXT_LENGTH)
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked, shared_options
+from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked, shared_options
 from treeship_a2a.core.actors import Actors, parse_exemption, uris_of
 from treeship_a2a.core.halts import WORK_KINDS
 from treeship_a2a.core.receipts import Verdict
@@ -18,6 +18,13 @@ from treeship_a2a.settings import is_strict, own_actor
 
 _HOSTS = ("claude-code", "codex")
 _HOOK_OPTIONS = ("actor", "workspace", "key_file")
+_project_option = click.option(
+    "--project",
+    type=click.Path(file_okay=False, exists=True, path_type=Path),
+    is_flag=False,
+    flag_value=".",
+    help="Use this project's settings (default: .), not the user's.",
+)
 
 
 @click.command()
@@ -68,16 +75,6 @@ def hook(context: click.Context, /, **_: object) -> None:
         outer = context.find_root().params
         given = {name: context.params[name] or outer.get(name) for name in _HOOK_OPTIONS}
         run_hook([f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value])
-
-
-def _project_option(function: Command) -> Command:
-    return click.option(
-        "--project",
-        type=click.Path(file_okay=False, exists=True, path_type=Path),
-        is_flag=False,
-        flag_value=".",
-        help="Use this project's settings (default: .), not the user's.",
-    )(function)
 
 
 @hook.command()

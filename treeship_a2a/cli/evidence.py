@@ -11,15 +11,9 @@ from typing import Any, BinaryIO
 
 import click
 
-from treeship_a2a.admin.sessions import (
-    find_seal,
-    list_sessions,
-    package_records,
-    seal_as_text,
-    seal_session,
-)
+from treeship_a2a.admin import sessions as admin
+from treeship_a2a.admin.report import describe_event, headline, render_report
 from treeship_a2a.admin.setup import pinned_root
-from treeship_a2a.admin.timeline import describe_event, headline
 from treeship_a2a.admin.verify import Outcome, Progress, verify_file, verify_ledger
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked, shared_options
@@ -54,7 +48,7 @@ def session(**_: object) -> None:
 @invoked
 def status(invocation: Invocation) -> None:
     """Show the open session."""
-    for current in list_sessions(invocation.open())[-1:]:
+    for current in admin.list_sessions(invocation.open())[-1:]:
         shown = {name: current[name] for name in ("session", "name", "started_at", "records")}
         invocation.report(current, ["open session", *fields(**shown)])
 
@@ -63,7 +57,7 @@ def status(invocation: Invocation) -> None:
 @invoked
 def list_(invocation: Invocation) -> None:
     """List the sessions, oldest first."""
-    sessions = list_sessions(invocation.open())
+    sessions = admin.list_sessions(invocation.open())
     lines = (
         f"{each['session']}  {each['started_at']}  {'open' if each['open'] else 'sealed':<6}  "
         f"{count(each['records'], 'record'):>18}  {each['name'] or ''}"
@@ -77,7 +71,7 @@ def list_(invocation: Invocation) -> None:
 @invoked
 def start(invocation: Invocation, name: str | None) -> None:
     """Seal the open session and start a new one."""
-    seal, started = seal_session(invocation.open(signing=True), name)
+    seal, started = admin.seal_session(invocation.open(signing=True), name)
     result = {"session": started.session, "name": name, "sealed": seal.session}
     invocation.report(result, ["session started", *fields(**result)])
 
@@ -91,9 +85,9 @@ def close(invocation: Invocation, out: Path, force: bool, accept_loss: bool) -> 
     """Seal the open session and write its package. Gates keep refusing meanwhile."""
     workspace = invocation.open(signing=True)
     with new_file(out, overwrite=force) as file:
-        seal, _ = seal_session(workspace, accept_loss=accept_loss)
+        seal, _ = admin.seal_session(workspace, accept_loss=accept_loss)
         try:
-            file.writelines(package_records(workspace, seal))
+            file.writelines(admin.package_records(workspace, seal))
         except OSError as error:
             retry = f"run `session export {seal.session} --out FILE`"
             raise InvalidInput(f"sealed, but not written ({error.strerror}): {retry}") from None
@@ -108,9 +102,9 @@ def close(invocation: Invocation, out: Path, force: bool, accept_loss: bool) -> 
 def export(invocation: Invocation, name: str, out: Path, force: bool) -> None:
     """Write a sealed session's package again, by its id or name."""
     workspace = invocation.open()
-    seal = find_seal(workspace, name)
+    seal = admin.find_seal(workspace, name)
     with new_file(out, overwrite=force) as file:
-        file.writelines(package_records(workspace, seal))
+        file.writelines(admin.package_records(workspace, seal))
     _report_package(invocation, "session exported", workspace, seal, out)
 
 
@@ -150,8 +144,6 @@ def report(
     invocation: Invocation, file: str | None, key: str | None, out: Path, every: bool
 ) -> None:
     """Write an incident report as one HTML page. Exits as `verify` does."""
-    from treeship_a2a.admin.report import render_report
-
     if file and out.exists() and os.path.exists(file) and out.samefile(file):
         raise InvalidInput("--out names the evidence itself")
     with new_file(out, overwrite=out.suffix.lower() in (".html", ".htm")) as page:
@@ -171,7 +163,7 @@ def _report_package(
         "records": len(seal.payload.get("context", ())) + seal.payload["count"] + 1,
         "seal": seal.id,
     }
-    as_text = seal_as_text(workspace, seal)
+    as_text = admin.seal_as_text(workspace, seal)
     invocation.report({**result, "seal_record": as_text}, [heading, *fields(**result)])
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import click
 
 from treeship_a2a.admin.fleet import BRIEF_WAIT, Report
-from treeship_a2a.admin.orders import give_halt, give_lift
-from treeship_a2a.admin.status import list_halts, read_status
+from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
 from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked
 from treeship_a2a.core.actors import EVERYONE
 from treeship_a2a.core.halts import SCOPES
@@ -115,12 +114,9 @@ def status(invocation: Invocation) -> None:
 def _waiting(options: dict[str, Any]) -> dict[str, Any]:
     timeout, hosts = options.pop("timeout"), options.pop("expect_hosts") or 0
     required = options.pop("wait") or hosts > 0
-    default = _LONG_WAIT if required else BRIEF_WAIT
-    return {
-        "timeout": default if timeout is None else timeout,
-        "hosts": hosts,
-        "required": required,
-    }
+    if timeout is None:
+        timeout = _LONG_WAIT if required else BRIEF_WAIT
+    return {"timeout": timeout, "hosts": hosts, "required": required}
 
 
 def _one_actor(words: tuple[str, ...]) -> str:

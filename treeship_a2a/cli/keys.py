@@ -5,16 +5,7 @@ from typing import Any
 
 import click
 
-from treeship_a2a.admin.keys import (
-    ROLES,
-    add_key,
-    describe_key,
-    list_keys,
-    make_key,
-    own_key,
-    retire_key,
-    rotate_key,
-)
+from treeship_a2a.admin import keys as admin
 from treeship_a2a.admin.setup import initialise
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.cli.common import Invocation, fields, invoked, new_passphrase, shared_options
@@ -49,7 +40,7 @@ def init(invocation: Invocation, ledger: str | None, root: str | None, protect: 
     passphrase = new_passphrase(protect)
     outcome = initialise(location, passphrase)
     workspace = Workspace(location, passphrase=passphrase)
-    result = {"status": outcome, **own_key(workspace)}
+    result = {"status": outcome, **admin.own_key(workspace)}
     lines = [_INIT_HEADINGS[outcome], *_key_fields(result), *fields(ledger=result["ledger"])]
     invocation.report(result, lines + _enrolment_hint(result))
 
@@ -64,7 +55,7 @@ def keys(**_: object) -> None:
 @invoked
 def show(invocation: Invocation) -> None:
     """Show this host's key and the root public key."""
-    result = own_key(invocation.open(signing=True))
+    result = admin.own_key(invocation.open(signing=True))
     invocation.report(result, _key_fields(result) + _enrolment_hint(result))
 
 
@@ -73,7 +64,7 @@ def show(invocation: Invocation) -> None:
 def list_(invocation: Invocation) -> None:
     """List every key, with its rights."""
     workspace = invocation.open()
-    listed = list_keys(workspace)
+    listed = admin.list_keys(workspace)
     lines = (
         f"{key['key_id']}  {'retired' if key['retired_by'] else 'active':<7}  "
         f"{','.join(key['rights']):<22}  {key['name']}"
@@ -90,7 +81,7 @@ def new(invocation: Invocation, out: Path, protect: bool) -> None:
     """Make a private key where it will be used. Needs no workspace."""
     if out.exists():
         raise InvalidInput(f"{out} exists, and a key is never overwritten")
-    result = make_key(out, new_passphrase(protect))
+    result = admin.make_key(out, new_passphrase(protect))
     invocation.report(result, ["key made", *fields(**result), *_enrolment_hint(result)])
 
 
@@ -99,8 +90,8 @@ def new(invocation: Invocation, out: Path, protect: bool) -> None:
 @click.option("--name", required=True, help="Whose it is, as the timeline will show.")
 @click.option(
     "--role",
-    type=click.Choice(list(ROLES)),
-    help="; ".join(f"{role}: {', '.join(rights)}" for role, rights in ROLES.items()) + ".",
+    type=click.Choice(list(admin.ROLES)),
+    help="; ".join(f"{role}: {', '.join(rights)}" for role, rights in admin.ROLES.items()) + ".",
 )
 @click.option("--rights", help=f"Instead of a role, some of {','.join(RIGHTS)}.")
 @invoked
@@ -110,8 +101,10 @@ def add(
     """Enrol a public key that `init` or `keys new` printed."""
     if bool(role) == bool(rights):
         raise click.UsageError("give either --role or --rights")
-    granted = ROLES[role] if role else str(rights).replace(",", " ").split()
-    result = describe_key(add_key(invocation.open(signing=True), public_key, name, granted))
+    granted = admin.ROLES[role] if role else str(rights).replace(",", " ").split()
+    result = admin.describe_key(
+        admin.add_key(invocation.open(signing=True), public_key, name, granted)
+    )
     invocation.report(result, ["key enrolled", *_key_fields(result)])
 
 
@@ -120,7 +113,7 @@ def add(
 @invoked
 def retire(invocation: Invocation, key: str) -> None:
     """Retire a key, by id or name. Its halts stand and its receipts stay valid."""
-    result = describe_key(retire_key(invocation.open(signing=True), key))
+    result = admin.describe_key(admin.retire_key(invocation.open(signing=True), key))
     invocation.report(result, ["key retired", *_key_fields(result)])
 
 
@@ -133,8 +126,8 @@ def rotate(invocation: Invocation) -> None:
     `add` and `retire`.
     """
     workspace = invocation.open(signing=True)
-    old, successor = rotate_key(workspace)
-    result = {**describe_key(successor), "retired": old.id, "root": workspace.root_key}
+    old, successor = admin.rotate_key(workspace)
+    result = {**admin.describe_key(successor), "retired": old.id, "root": workspace.root_key}
     invocation.report(result, ["key rotated", *_key_fields(result), *fields(retired=old.id)])
 
 

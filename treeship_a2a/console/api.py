@@ -1,20 +1,46 @@
-"""The API's operations. Each takes a checked request and runs in a worker thread."""
+"""The API's operations, what they accept, and their description. Each runs in a worker thread."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from importlib.metadata import version
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from treeship_a2a.admin.fleet import BRIEF_WAIT
 from treeship_a2a.admin.history import inspect_record, latest_refusals
 from treeship_a2a.admin.keys import own_key
-from treeship_a2a.admin.orders import give_halt, give_lift
-from treeship_a2a.admin.status import list_halts, read_status
+from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
 from treeship_a2a.admin.tokens import Token
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.console.requests import HaltOrder, LiftOrder, ReceiptQuery, Terms
 from treeship_a2a.errors import InvalidInput, TreeshipError
 
 Document = dict[str, Any]
+
+
+class Terms(BaseModel):
+    # A misspelt term must not be dropped from an order without a word.
+    model_config = ConfigDict(extra="forbid")
+
+
+class LiftOrder(Terms):
+    actor: str = Field(description="A URI, a prefix like agent://acme/*, or *.")
+    reason: str | None = None
+
+
+class HaltOrder(LiftOrder):
+    duration: str | None = Field(None, description="Expire after, say, 30m or 2h.")
+    expires_at: str | None = Field(None, description="RFC 3339, with a time zone.")
+    exempt_agents: list[str] = []
+    scope: Literal["global", "loops-and-batch", "loops-only"] = "global"
+    issue_ref: str | None = None
+    incident_url: str | None = None
+
+
+class ReceiptQuery(Terms):
+    before_seq: int | None = Field(None, ge=0, lt=2**62, description="The last page's `next`.")
+    limit: int = Field(50, ge=1, le=500)
+    actor: str | None = Field(None, max_length=1024, description="A URI or a prefix.")
 
 
 class NotFound(TreeshipError):
@@ -114,3 +140,58 @@ OPERATIONS = (
     Operation("GET", "/api/ready", "view", "200 if the halt check can run, else 503", _ready),
     Operation("GET", "/api/me", None, "The token's rights, and those that the key allows", _me),
 )
+
+
+_ERRORS = {
+    "400": "Bad input. Nothing was written.",
+    "401": "No token, or an unknown one.",
+    "403": "The token or the console's key lacks the right, or the request is cross-site.",
+    "404": "No such record.",
+    "409": "Already halted as far, or not halted.",
+    "413": "The body is too large.",
+    "503": "The ledger or the key cannot be used.",
+}
+_ERROR_BODY = {
+    "type": "object",
+    "required": ["status", "error"],
+    "properties": {"status": {"const": "error"}, "error": {"type": "string"}},
+}
+
+
+def describe_api() -> Document:
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "treeship-a2a console", "version": version("treeship-a2a")},
+        "servers": [{"url": "."}],
+        "security": [{"token": []}],
+        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "paths": {each.path: {each.method.lower(): _describe(each)} for each in OPERATIONS},
+    }
+
+
+def _describe(operation: Operation) -> Document:
+    media = "application/json" if operation.run else "text/event-stream"
+    failure = {"application/json": {"schema": _ERROR_BODY}}
+    described: Document = {
+        "operationId": operation.path.removeprefix("/api/").replace("s/{id}", ""),
+        "summary": operation.summary,
+        "description": f"Needs a token with the right to {operation.right}."
+        if operation.right
+        else "Needs any token.",
+        "responses": {
+            "200": {"description": "Done.", "content": {media: {}}},
+            **{code: {"description": text, "content": failure} for code, text in _ERRORS.items()},
+        },
+    }
+    schema: dict[str, Any] = operation.terms.model_json_schema() if operation.terms else {}
+    if operation.method == "POST":
+        described["description"] += " The terms may be in the query string instead of the body."
+        content = {"application/json": {"schema": schema}}
+        described["requestBody"] = {"required": True, "content": content}
+    elif "{id}" in operation.path:
+        name = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+        described["parameters"] = [{**name, "description": "Its id, or (faster) its position."}]
+    elif schema:
+        fields = schema["properties"].items()
+        described["parameters"] = [{"name": n, "in": "query", "schema": s} for n, s in fields]
+    return described

@@ -1,8 +1,11 @@
-"""The console as a Starlette app: routing, tokens, errors and the page."""
+"""The console as a Starlette app: routing, tokens, errors, the page and its live stream."""
 
+import asyncio
 import json
 import logging
+import time
 from base64 import b64encode
+from collections.abc import AsyncIterator, Callable
 from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
@@ -16,24 +19,27 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from treeship_a2a.admin.history import RefusalFeed
+from treeship_a2a.admin.status import read_status
 from treeship_a2a.admin.tokens import Token, Tokens
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.console.api import OPERATIONS, Call, Document, NotFound, Operation
-from treeship_a2a.console.events import stream_events
-from treeship_a2a.console.openapi import describe_api
-from treeship_a2a.console.requests import Terms
+from treeship_a2a.console import api
+from treeship_a2a.core.text import format_time
 from treeship_a2a.errors import InvalidInput, NoRight, OrderRejected, TreeshipError
 from treeship_a2a.settings import PathArgument, locate
 
 logger = logging.getLogger("treeship_a2a")
 
+PLOT_SECONDS = 600
+_FEED_LENGTH = 50
+_TICK, _HEARTBEAT = 0.25, 2.0
 MAX_BODY_BYTES = 256 * 1024
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
-_STATUS_CODES = ((InvalidInput, 400), (NoRight, 403), (NotFound, 404), (OrderRejected, 409))
+_STATUS_CODES = ((InvalidInput, 400), (NoRight, 403), (api.NotFound, 404), (OrderRejected, 409))
 
 
 def create_app(
@@ -46,8 +52,8 @@ def create_app(
     console = _Console(workspace, key_file)
     routes = [
         Route("/", _page),
-        Route("/openapi.json", lambda _request: _json(describe_api())),
-        *(Route(o.path, partial(console.serve, o), methods=[o.method]) for o in OPERATIONS),
+        Route("/openapi.json", lambda _request: _json(api.describe_api())),
+        *(Route(o.path, partial(console.serve, o), methods=[o.method]) for o in api.OPERATIONS),
     ]
     return Starlette(routes=routes)
 
@@ -63,7 +69,7 @@ class _Console:
                 "the console has no token: run `treeship-a2a tokens add NAME --rights …`"
             )
 
-    async def serve(self, operation: Operation, request: Request) -> Response:
+    async def serve(self, operation: api.Operation, request: Request) -> Response:
         try:
             token = self._authorise(request, operation)
             terms = await _read_terms(request, operation.terms) if operation.terms else None
@@ -72,7 +78,7 @@ class _Console:
             if operation.run is None:
                 events = stream_events(self._workspace, lambda: self._token_of(request) == token)
                 return EventSourceResponse(events, headers=_HEADERS)
-            call = Call(self._workspace, token, terms, request.path_params)
+            call = api.Call(self._workspace, token, terms, request.path_params)
             return _json(await run_in_threadpool(operation.run, call))
         except HTTPException as error:
             return _error(error.status_code, error.detail)
@@ -85,7 +91,7 @@ class _Console:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         return self._tokens.find(secret.strip()) if scheme.lower() == "bearer" else None
 
-    def _authorise(self, request: Request, operation: Operation) -> Token:
+    def _authorise(self, request: Request, operation: api.Operation) -> Token:
         token = self._token_of(request)
         if token is None:
             raise HTTPException(401, "send a console token as `Authorization: Bearer TOKEN`")
@@ -105,7 +111,7 @@ def _is_cross_site(request: Request) -> bool:
     return origin is not None and origin.partition("://")[2] not in own
 
 
-async def _read_terms(request: Request, model: type[Terms]) -> Terms:
+async def _read_terms(request: Request, model: type[api.Terms]) -> api.Terms:
     try:
         # Alerting systems send a body of their own, so their terms go in the URL.
         if request.method != "POST" or request.query_params:
@@ -129,7 +135,7 @@ async def _read_terms(request: Request, model: type[Terms]) -> Terms:
         raise InvalidInput("; ".join(causes)[:1000] + hint) from None
 
 
-def _json(document: Document, status: int = 200, **headers: str) -> Response:
+def _json(document: api.Document, status: int = 200, **headers: str) -> Response:
     # As ASCII: a marker's text may hold lone surrogates, which UTF-8 cannot.
     return Response(json.dumps(document), status, {**_HEADERS, **headers}, "application/json")
 
@@ -161,3 +167,35 @@ def _assemble_page() -> tuple[str, str]:
     )
     html = html.replace("<style></style>", f"<style>{style}</style>")
     return html.replace("<script></script>", f"<script>{script}</script>"), policy
+
+
+async def stream_events(
+    workspace: Workspace, is_allowed: Callable[[], bool]
+) -> AsyncIterator[dict[str, str]]:
+    feeds: dict[str, Callable[[], api.Document | None]] = {
+        "status": _StatusFeed(workspace).read,
+        "refusals": RefusalFeed(workspace, _FEED_LENGTH, PLOT_SECONDS).read,
+    }
+    while is_allowed():
+        began = time.monotonic()
+        for name, read in feeds.items():
+            if document := await run_in_threadpool(read):
+                yield {"event": name, "data": json.dumps(document)}
+        # A large fleet or a flood slows the stream, and not the service beside it.
+        pause = max(_TICK, 4 * (time.monotonic() - began))
+        await asyncio.sleep(min(pause, _HEARTBEAT))
+
+
+class _StatusFeed:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._sent: api.Document | None = None
+        self._sent_at = 0.0
+
+    def read(self) -> api.Document | None:
+        status = read_status(self._workspace)
+        steady = {**status, "gates": [{**gate, "age": None} for gate in status["gates"]]}
+        if steady == self._sent and time.monotonic() < self._sent_at + _HEARTBEAT:
+            return None
+        self._sent, self._sent_at = steady, time.monotonic()
+        return {**status, "now": format_time(time.time())}

@@ -15,7 +15,7 @@ from treeship_a2a.core.records import (
 )
 from treeship_a2a.core.state import OrderBook, is_recovery
 from treeship_a2a.core.stretches import Case, Sighting, Single, Stretch
-from treeship_a2a.core.times import parse_time
+from treeship_a2a.core.text import parse_time
 from treeship_a2a.errors import InvalidInput, InvalidRecord
 
 

@@ -1,12 +1,9 @@
-"""Ed25519 operations, and public keys as text.
+"""Ed25519, which PyNaCl does in 60% of cryptography's time, and public keys as text."""
 
-PyNaCl signs and verifies in about 60% of cryptography's time. It is imported on first use,
-which the hook avoids when nothing is halted.
-"""
-
-from functools import cache
 from hashlib import sha256
-from typing import Any
+
+from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
+from nacl.exceptions import BadSignatureError
 
 from treeship_a2a.core.text import from_base64url, to_base64url
 from treeship_a2a.errors import InvalidInput
@@ -16,31 +13,21 @@ SIGNATURE_SIZE = 64
 _PREFIX = "ed25519:"
 
 
-@cache
-def _nacl() -> Any:
-    import nacl.bindings
-    import nacl.exceptions
-
-    return nacl
-
-
 class SigningKey:
     def __init__(self, seed: bytes) -> None:
-        self.public: bytes
-        self.public, self._secret = _nacl().bindings.crypto_sign_seed_keypair(seed)
+        self.public, self._secret = crypto_sign_seed_keypair(seed)
         self.id = key_id(self.public)
 
     def sign(self, message: bytes) -> bytes:
-        signed: bytes = _nacl().bindings.crypto_sign(message, self._secret)
-        return signed[:SIGNATURE_SIZE]
+        return crypto_sign(message, self._secret)[:SIGNATURE_SIZE]
 
 
 def is_signed_by(public: bytes, message: bytes, signature: bytes) -> bool:
     if len(public) != KEY_SIZE or len(signature) != SIGNATURE_SIZE:
         return False
     try:
-        _nacl().bindings.crypto_sign_open(signature + message, public)
-    except _nacl().exceptions.BadSignatureError:
+        crypto_sign_open(signature + message, public)
+    except BadSignatureError:
         return False
     return True
 

@@ -8,10 +8,10 @@ from treeship_a2a.core.ed25519 import key_id
 from treeship_a2a.core.halts import LEDGER
 from treeship_a2a.core.keys import Key
 from treeship_a2a.core.receipts import STAGES
-from treeship_a2a.core.records import HALT, KEY, Record, to_json
+from treeship_a2a.core.records import HALT, KEY, Record
 from treeship_a2a.core.state import OrderBook
 from treeship_a2a.core.stretches import Case, Stretch
-from treeship_a2a.core.times import parse_time
+from treeship_a2a.core.text import parse_time, to_json
 from treeship_a2a.errors import InvalidInput
 
 MAX_ROWS = 1000

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, Actors, canonical
-from treeship_a2a.core.records import Record, is_list_of
-from treeship_a2a.core.times import format_expiry, parse_time
+from treeship_a2a.core.records import Record
+from treeship_a2a.core.text import format_expiry, is_list_of, parse_time, text_or_none
 from treeship_a2a.errors import InvalidInput
 
 #: The kinds of work that each scope stops.
@@ -97,10 +97,6 @@ def halt_from_record(record: Record) -> Halt:
         key_id=record.kid,
         warning="written by a newer version: upgrade to narrow or lift it" if is_newer else None,
     )
-
-
-def text_or_none(value: object) -> str | None:
-    return value if isinstance(value, str) else None
 
 
 class HaltSet:

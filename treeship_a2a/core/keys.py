@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from treeship_a2a.core.ed25519 import KEY_SIZE, key_id
-from treeship_a2a.core.records import BLOCKED, HALT, KEY, SESSION, Record, is_list_of
+from treeship_a2a.core.records import BLOCKED, HALT, KEY, SESSION, Record
+from treeship_a2a.core.text import is_list_of
 from treeship_a2a.errors import InvalidRecord, UntrustedSigner
 
 RIGHTS = ("halt", "lift", "refuse", "enrol")

@@ -10,8 +10,7 @@ from treeship_a2a.core.halts import Halt
 from treeship_a2a.core.keys import Keyring
 from treeship_a2a.core.records import BLOCKED, SIGN1_TAG, Record, decode_record, decode_text
 from treeship_a2a.core.state import OrderBook
-from treeship_a2a.core.text import clip, decode_saved_text
-from treeship_a2a.core.times import format_expiry, format_time
+from treeship_a2a.core.text import clip, decode_saved_text, format_expiry, format_time
 from treeship_a2a.errors import InvalidRecord
 
 MAX_ID_LENGTH = 256

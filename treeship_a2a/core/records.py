@@ -1,15 +1,16 @@
 """The record format: a COSE_Sign1 over a deterministic CBOR map. See docs/records.md."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from hashlib import sha256
+from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import cbor2
 
 from treeship_a2a.core.ed25519 import SIGNATURE_SIZE, SigningKey, is_signed_by
-from treeship_a2a.core.text import from_base64url, to_base64url
+from treeship_a2a.core.text import from_base64url, is_list_of
 from treeship_a2a.errors import InvalidInput, InvalidRecord
 
 RECORD_TYPE = "treeship-a2a/record/v1"
@@ -19,16 +20,14 @@ ORDER_KINDS = frozenset({HALT, KEY, SESSION})
 MAX_RECORD_BYTES = 4 << 20
 SEQ_LIMIT = 1 << 63
 SIGN1_TAG = b"\xd2"
-#: The signature, and the two bytes that give its length.
-AFTER_BODY_BYTES = SIGNATURE_SIZE + 2
 
 _BEFORE_HEADER, _BEFORE_BODY = SIGN1_TAG + b"\x84", b"\xa0"
+_READ_SIZE = 1 << 20
 _MAX_DEPTH = 16
 _MAX_HEADER_BYTES = 256
 _ALG_LABEL, _CRIT_LABEL, _KID_LABEL, _EDDSA = 1, 2, 4, -8
 _CREDENTIALS_LABEL = "treeship-a2a/keys"
 _ENVELOPE_TYPES = [bytes, dict, bytes, bytes]
-_NESTED = frozenset({dict, list})
 _TEXT_FIELDS = ("kind", "workspace", "kid", "session", "timestamp", "system")
 
 
@@ -78,7 +77,7 @@ def record_id(digest: bytes) -> str:
 
 def encode_body(kid: str, fields: dict[str, Any]) -> bytes:
     """The bytes to sign for `fields`, which hold every key of a record but `type` and `kid`."""
-    body = cbor2.dumps(_with_sorted_keys({"type": RECORD_TYPE, "kid": kid, **fields}))
+    body = cbor2.dumps({"type": RECORD_TYPE, "kid": kid, **fields}, canonical=True)
     if len(body) > MAX_RECORD_BYTES - _MAX_HEADER_BYTES:
         raise InvalidInput(f"a record holds at most {MAX_RECORD_BYTES >> 20} MiB")
     return body
@@ -122,6 +121,21 @@ def decode_record(data: bytes) -> Record:
     return Record._make((record_id(digest), digest, *_signed_fields(fields), *parts))
 
 
+def read_records(file: BinaryIO, head: bytes = b"") -> Iterator[bytes]:
+    """Each record of a package, in bounded memory. `head` is what was already read from `file`."""
+    buffer = b""
+    for chunk in chain([head], iter(partial(file.read, _READ_SIZE), b"")):
+        buffer, offset = buffer + chunk, 0
+        while (length := record_length(buffer, offset)) is not None:
+            yield buffer[offset : offset + length]
+            offset += length
+        buffer = buffer[offset:]
+        if len(buffer) > MAX_RECORD_BYTES:
+            raise InvalidRecord("it is larger than a record may be")
+    if buffer:
+        raise InvalidRecord("the file ends in the middle of it")
+
+
 def record_length(buffer: bytes, offset: int) -> int | None:
     """The length of the record at `offset` in a package, or None if `buffer` ends first.
 
@@ -130,7 +144,7 @@ def record_length(buffer: bytes, offset: int) -> int | None:
     """
     try:
         after_header = _end_of_string(buffer, offset, _BEFORE_HEADER)
-        end = _end_of_string(buffer, after_header, _BEFORE_BODY) + AFTER_BODY_BYTES
+        end = _end_of_string(buffer, after_header, _BEFORE_BODY) + 2 + SIGNATURE_SIZE
     except IndexError:
         return None
     return end - offset if end <= len(buffer) else None
@@ -157,25 +171,6 @@ def decode_text(text: str) -> Record:
     except ValueError:
         raise InvalidRecord("it is not unpadded base64url") from None
     return decode_record(data)
-
-
-def to_json(value: Any) -> Any:
-    """A record's field as JSON can hold it: digests and keys become base64url."""
-    if isinstance(value, dict):
-        return {str(to_json(key)): to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
-    if isinstance(value, bytes):
-        return to_base64url(value)
-    return value if value is None or isinstance(value, str | int) else repr(value)
-
-
-def is_list_of(value: object, item_type: type) -> bool:
-    return type(value) is list and all(type(item) is item_type for item in value)
-
-
-def without_empty(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value or value == 0}
 
 
 class _NoTags(dict[int, Callable[..., NoReturn]]):
@@ -209,24 +204,6 @@ def _decode_cbor(data: bytes, options: dict[str, Any] = _STRICT_CBOR) -> Any:
     if cbor2.dumps(value) != data and cbor2.dumps(value, canonical=True) != data:
         raise InvalidRecord("its CBOR has trailing bytes or is not in the shortest form")
     return value
-
-
-def _with_sorted_keys(value: Any) -> Any:
-    """Deterministic order, in a third of the time of cbor2's canonical mode. We write no floats."""
-    if type(value) is list:
-        return [_with_sorted_keys(item) for item in value]
-    if type(value) is not dict:
-        return value
-    ordered = _sorted_blank(tuple(value)) | value
-    for key, item in value.items():
-        if type(item) in _NESTED:
-            ordered[key] = _with_sorted_keys(item)
-    return ordered
-
-
-@lru_cache(maxsize=256)
-def _sorted_blank(keys: tuple[str, ...]) -> dict[str, Any]:
-    return dict.fromkeys(sorted(keys, key=cbor2.dumps))
 
 
 def _check_fields(fields: Any) -> None:

@@ -15,9 +15,9 @@ from treeship_a2a.core.records import (
     SESSION,
     Record,
     decode_record,
-    is_list_of,
     record_id,
 )
+from treeship_a2a.core.text import is_list_of
 from treeship_a2a.errors import InvalidRecord, UntrustedSigner, WorkspaceError
 
 
@@ -175,8 +175,6 @@ class Follower:
 
     def continues(self, entries: Sequence[Entry]) -> bool:
         """Whether rows read from the tip onwards still start with the tip."""
-        if self.tip is START:
-            return False
         return bool(entries) and (entries[0].seq, entries[0].data) == (self.tip.seq, self.tip.data)
 
     def restart(self, entries: Sequence[Entry]) -> None:

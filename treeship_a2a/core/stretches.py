@@ -1,6 +1,7 @@
 """The part of an audit that can run on any core: checking a batch of refusals against itself."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.ed25519 import key_id
@@ -59,19 +60,7 @@ class Stretch:
     def add(self, record: Record) -> None:
         """Raises InvalidRecord, and changes nothing, for a refusal that is not well formed."""
         payload, get = record.payload, record.meta.get
-        case = (
-            payload.get("evidence_digest"),
-            payload.get("actor"),
-            get("source"),
-            get("stage"),
-            get("trust"),
-            get("work"),
-            get("applied"),
-            get("caller"),
-            get("service"),
-            get("executor"),
-            get("unsigned"),
-        )
+        case = (payload.get("evidence_digest"), payload.get("actor"), *map(get, Case._fields[2:]))
         count = get("count", 1)
         try:
             tally = self.cases.get(case)
@@ -110,16 +99,15 @@ def examine(
     stretch = None
     for place, record in enumerate(records):
         is_vouched = place in vouched
-        if record and _is_plain_refusal(record) and (is_vouched or place in signed):
-            try:
+        is_plain = record and record.kind == BLOCKED and not (record.credentials or record.crit)
+        if record and is_plain and (is_vouched or place in signed):
+            with suppress(InvalidRecord):
                 if stretch and stretch.is_continued_by(record):
                     stretch.add(record)
                 else:
                     items.append(stretch := Stretch(record))
                 stretch.vouched += is_vouched
                 continue
-            except InvalidRecord:
-                pass
         stretch = None
         items.append(Single(batch[place], place in signed))
     return items
@@ -132,10 +120,6 @@ def _decoded(data: bytes) -> Record | None:
         return None
 
 
-def _is_plain_refusal(record: Record) -> bool:
-    return record.kind == BLOCKED and not (record.credentials or record.crit)
-
-
 def _signed_and_vouched(
     batch: Sequence[bytes],
     records: Sequence[Record | None],
@@ -146,17 +130,13 @@ def _signed_and_vouched(
     signed: set[int] = set()
     vouched: set[int] = set()
     for place, record in reversed(list(enumerate(records))):
-        if place in vouched or not record or record.kid not in keys:
-            continue
-        if not record.is_signed_by(keys[record.kid]):
+        if place in vouched or not record or not record.is_signed_by(keys.get(record.kid, b"")):
             continue
         signed.add(place)
         match None if every_signature else record.meta.get(VOUCHES):
             # A voucher that does not fit proves nothing, and each signature then speaks for itself.
             case {"count": int(count)} as voucher if 0 < count <= place:
-                before = range(place - count, place)
                 if voucher == voucher_for(batch[place - count : place]):
-                    vouched.update(
-                        at for at in before if (each := records[at]) and each.kid == record.kid
-                    )
+                    before = enumerate(records[place - count : place], place - count)
+                    vouched.update(at for at, each in before if each and each.kid == record.kid)
     return signed, vouched

@@ -18,8 +18,8 @@ from treeship_a2a.gate.reporter import Point
 from treeship_a2a.gate.snapshot import Decision
 from treeship_a2a.gate.tasks import Duty, Run
 from treeship_a2a.gate.telemetry import register_metrics
-from treeship_a2a.ledger.config import read_config
-from treeship_a2a.ledger.workspace import create_if_local
+from treeship_a2a.ledger.creation import create_if_local
+from treeship_a2a.ledger.workspace import read_config
 from treeship_a2a.settings import Location, PathArgument
 
 logger = logging.getLogger("treeship_a2a")
@@ -36,8 +36,8 @@ class Gate:
         agent: This service's own actor; else `$TREESHIP_ACTOR`.
         strict: Whether to refuse when the check cannot run; true unless `TREESHIP_STRICT=0`.
         work: `task`, `batch` or `loop`, which decides the scopes that apply.
-        stages: What one of this package's enforcement points covers. Those may be made on an
-            event loop, so their gate does not wait here for its first reading.
+        stages: What one of this package's enforcement points covers. On an event loop, theirs
+            does not wait here for its first reading.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Gate:
         self._monitor = monitor_for(setup, self.point)
         self._is_closed = False
         logger.info("obeying the workspace at %s", self.location.path)
-        if not stages:
+        if not stages or asyncio._get_running_loop() is None:
             self.catch_up()
 
     def check(self, actor: str | None = None) -> Halt | None:
@@ -108,7 +108,7 @@ class Gate:
             while monitor.is_starting():
                 time.sleep(_START_POLL)
             snapshot = monitor.look()
-        self.point.seen[actors] = None
+        self.point.seen.append(actors)
         decision = snapshot.decide(actors, self.work)
         if decision is None and doubt:
             decision = Unavailable(doubt)
@@ -142,7 +142,7 @@ class Gate:
         snapshot = monitor.snapshot if monotonic() < monitor.fresh_until else monitor.look()
         if not any(duty.gate is self and duty.actors == actors for duty in run.duties):
             run.duties += (Duty(self, actors, monitor.roster, snapshot.serial),)
-        monitor.roster.runs.add(run)
+        monitor.watch(run)
         return self.decide(actors, doubt)
 
     def warn_once(self, message: str, *arguments: object) -> None:

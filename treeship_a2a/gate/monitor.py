@@ -7,12 +7,12 @@ can hang has a thread, and counts as an outage once its last reading is too old.
 import atexit
 import logging
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
+from threading import Event, Lock, RLock, Thread
 from time import monotonic
 from typing import NamedTuple
 from weakref import WeakSet
@@ -22,19 +22,19 @@ from treeship_a2a.errors import TreeshipError
 from treeship_a2a.gate.recorder import Recorder, totals
 from treeship_a2a.gate.reporter import Point, Reporter
 from treeship_a2a.gate.snapshot import Snapshot, Sources
-from treeship_a2a.gate.tasks import Roster
+from treeship_a2a.gate.tasks import Roster, Run
+from treeship_a2a.ledger.creation import create_if_local
 from treeship_a2a.ledger.reader import REUSE_WINDOW
-from treeship_a2a.ledger.workspace import create_if_local
 from treeship_a2a.ledger.writer import Writer
 from treeship_a2a.settings import DEFAULT_STALENESS, Location, Surroundings
-from treeship_a2a.sources.base import Reading, Source
+from treeship_a2a.sources.base import Reading
 from treeship_a2a.sources.treeship import TREESHIP
 
 logger = logging.getLogger("treeship_a2a")
 
-#: Seconds between two looks at the running tasks, and the rest of a thread with nothing to do.
-_TICK, _REST = 0.025, 0.25
-_TREESHIP_POLL = 0.06
+#: Seconds between two looks while tasks run, and while none does.
+_TICK, _IDLE_TICK = 0.025, 0.1
+_TREESHIP_POLL, _REST = 0.06, 0.25
 #: Polling is the guarantee on a remote ledger; its announcements only make it faster.
 _REMOTE_POLL, _RETRY = 0.45, 0.1
 #: Seconds for which a new monitor's callers wait for its first reading, and how many of those
@@ -64,28 +64,26 @@ class Monitor:
         self.roster = Roster()
         self.recorder = Recorder(self._writer)
         self.reporter = Reporter(setup.host, self._writer)
-        #: When the last good poll of the ledger and of Treeship began, and the last of any kind.
-        self.read_at = dict.fromkeys((LEDGER, TREESHIP), -inf)
-        self._tried_at = dict(self.read_at)
+        #: When these began: the ledger's last good poll, and Treeship's present one.
+        self.ledger_read_at = self._treeship_polled_since = -inf
+        #: When each thread's last finished poll began, whatever came of it.
+        self._tried_at = {LEDGER: -inf, TREESHIP: -inf}
         self._started_at = monotonic()
-        self._is_starting = True
-        self._lock = threading.Lock()
+        self._is_starting = self._is_resting = True
+        self._lock = Lock()
         #: Snapshots that the running tasks have yet to be held against, after the last that was.
         self._unapplied = deque([self.snapshot])
         self._own_writer: Writer | None = None
         self._poll_due = self._recovery_due = 0.0
-        self._has_left = threading.Event()
-        self._wake = {duty: threading.Event() for duty in ("tasks", TREESHIP, LEDGER)}
+        self._has_left = Event()
+        self._wake = {name: Event() for name in ("tasks", TREESHIP, LEDGER)}
+        self._wake["recorder"] = self.recorder.wake
 
     def start(self) -> None:
         self.look()
-        for name, duty in zip(
-            self._wake, (self._tend_tasks, self._tend_treeship, self._tend_ledger), strict=True
-        ):
-            arguments = (duty, self._wake[name])
-            thread = threading.Thread(None, self._repeat, f"treeship-{name}", arguments)
-            thread.daemon = True
-            thread.start()
+        duties = (self._tend_tasks, self._tend_treeship, self._tend_ledger, self._record)
+        for (name, wake), duty in zip(self._wake.items(), duties, strict=True):
+            Thread(None, self._repeat, f"treeship-{name}", (duty, wake), daemon=True).start()
 
     def look(self) -> Snapshot:
         """Read the local sources, and publish what has changed. Never waits on a network."""
@@ -96,7 +94,7 @@ class Monitor:
                 sources.poll(source)
             is_open = sources.ledger.reader or sources.poll(sources.ledger, self._open_ledger)
             if is_open and not sources.ledger.is_remote and sources.poll(sources.ledger):
-                self.read_at[LEDGER] = now
+                self.ledger_read_at = now
             self._is_starting = self._is_starting and self._is_worth_waiting(now)
             readings, outage, before = sources.readings(), self._outage(now), self.snapshot
             if readings != before.readings or outage != before.outage:
@@ -106,6 +104,12 @@ class Monitor:
             if not self._is_starting:
                 self.fresh_until = 0.0 if self.is_closed else now + REUSE_WINDOW
             return self.snapshot
+
+    def watch(self, run: Run) -> None:
+        self.roster.runs.add(run)
+        if self._is_resting:
+            self._is_resting = False
+            self._wake["tasks"].set()
 
     def is_starting(self) -> bool:
         """Whether a decision should wait for the first reading. Ask again in a few ms."""
@@ -125,7 +129,7 @@ class Monitor:
     def release(self, point: Point) -> None:
         """Record what is pending, and leave the list of gates if `point` was the last to serve."""
         self.recorder.flush()
-        self.reporter.dismiss(point)
+        self.reporter.points.pop(id(point), None)
         serving = ["admission" in each.stages for each in self.reporter.listed_points()]
         self._close_if_unused()
         if self.is_closed:
@@ -139,8 +143,6 @@ class Monitor:
         self.recorder.flush()
         with _registry_lock:
             self._unregister()
-        for wake in self._wake.values():
-            wake.set()
         self._has_left.wait(1.0)
 
     def _close_if_unused(self) -> None:
@@ -152,6 +154,8 @@ class Monitor:
         self.is_closed, self.fresh_until = True, 0.0
         if monitors.get(self.setup) is self:
             del monitors[self.setup]
+        for wake in self._wake.values():
+            wake.set()
 
     def _open_ledger(self) -> None:
         create_if_local(self.setup.location)
@@ -174,13 +178,14 @@ class Monitor:
         if reader and reader.ledger.remote:
             # A failed poll is an outage only once the view is stale; known damage is one at once.
             cause = problems.pop(LEDGER, "it does not answer")
-            if now - self.read_at[LEDGER] > staleness or reader.follower.faults:
+            if now - self.ledger_read_at > staleness or reader.follower.faults:
                 problems[LEDGER] = f"the view of the ledger is stale: {cause}"
-        if now - self.read_at[TREESHIP] > min(staleness, DEFAULT_STALENESS):
+        # By the poll under way, as a process that was suspended has not hung.
+        if now - self._treeship_polled_since > min(staleness, DEFAULT_STALENESS):
             problems.setdefault(TREESHIP, "Treeship's files take too long to read")
         return "; ".join(problems.values()) or None
 
-    def _repeat(self, duty: Callable[[], float], wake: threading.Event) -> None:
+    def _repeat(self, duty: Callable[[], float], wake: Event) -> None:
         """Run a thread. Each turn of its `duty` returns how long to rest."""
         while True:
             is_last, rest = self.is_closed, 1.0
@@ -190,17 +195,13 @@ class Monitor:
                 logger.exception("a turn of the gate's monitor failed")
             if is_last:
                 return
-            if wake.wait(0 if self.is_closed else rest):
-                wake.clear()
+            wake.wait(0 if self.is_closed else rest)
+            wake.clear()
 
-    def _poll_slow(self, source: Source) -> bool:
-        began, before = monotonic(), source.reading
-        if is_read := self.sources.poll(source):
-            self.read_at[source.name] = began
-        if source.reading is not before and not self.is_closed:
+    def _publish(self, polled: str, began: float) -> None:
+        if self.sources.readings() != self.snapshot.readings and not self.is_closed:
             self.look()
-        self._tried_at[source.name] = began
-        return is_read
+        self._tried_at[polled] = began
 
     def _tend_tasks(self) -> float:
         if self.is_closed:
@@ -215,10 +216,20 @@ class Monitor:
         self.recorder.release_overdue()
         self.reporter.take_in_callers()
         self._close_if_unused()
-        return _TICK
+        self._is_resting = True  # first, so that a run listed from here on wakes us
+        if self.roster.runs:
+            self._is_resting = False
+        return _IDLE_TICK if self._is_resting else _TICK
+
+    def _record(self) -> float:
+        return self.recorder.write_due(is_last=self.is_closed)
 
     def _tend_treeship(self) -> float:
-        self._poll_slow(self.sources.treeship)
+        began = monotonic()
+        self._treeship_polled_since = min(self._treeship_polled_since, began)
+        self.sources.poll(self.sources.treeship)
+        self._treeship_polled_since = inf
+        self._publish(TREESHIP, began)
         return _TREESHIP_POLL if self.sources.treeship.is_present else _REST
 
     def _tend_ledger(self) -> float:
@@ -230,31 +241,24 @@ class Monitor:
                 source.reader.ledger.close()
             self._has_left.set()
             return 0
-        if source.is_remote and began >= self._poll_due:
-            self._poll_due = began + (_REMOTE_POLL if self._poll_remote() else _RETRY)
-        is_eventful = len(self._unapplied) > 1 or self.roster.is_stopping()
+        remote = source.reader.ledger if source.reader and source.is_remote else None
+        if remote and began >= self._poll_due:
+            self._poll_due = began + _RETRY
+            if self.ledger_read_at == -inf and self.sources.poll(source):
+                self.look()
+                self._report()  # an order given before we are listed waits for nobody: read again
+            if self.sources.poll(source):
+                self.ledger_read_at, self._poll_due = began, began + _REMOTE_POLL
+            self._publish(LEDGER, began)
+        rest = _TICK / 5 if len(self._unapplied) > 1 or self.roster.is_stopping() else _REST
         self._report()
-        if not source.reader or not source.is_remote:
-            self._tried_at[LEDGER] = began
         if source.reader and source.reader.follower.has_lost_records():
             self._record_loss()
-        rest = _TICK / 5 if is_eventful else _REST
-        if not source.reader or not source.is_remote:
-            return rest
-        if source.reader.ledger.wait_for_order(min(rest, max(self._poll_due - monotonic(), 0))):
+        if not remote:
+            self._publish(LEDGER, began)
+        elif remote.wait_for_order(min(rest, max(self._poll_due - monotonic(), 0))):
             self._poll_due = 0.0
-        return 0
-
-    def _poll_remote(self) -> bool:
-        if self.read_at[LEDGER] == -inf:
-            # An order given before we are listed waits for nobody, so list first and read again.
-            began = monotonic()
-            if not self.sources.poll(self.sources.ledger):
-                self._tried_at[LEDGER] = began
-                return False
-            self.look()
-            self._report()
-        return self._poll_slow(self.sources.ledger)
+        return 0 if remote else rest
 
     def _report(self) -> None:
         if not self.sources.ledger.reader or self._awaits_first_answer():
@@ -282,7 +286,7 @@ class Monitor:
 monitors: dict[Setup, Monitor] = {}
 #: Also those that are closed and may not have signed off yet.
 _started: WeakSet[Monitor] = WeakSet()
-_registry_lock = threading.RLock()
+_registry_lock = RLock()
 
 
 def monitor_for(setup: Setup, point: Point, known: Snapshot | None = None) -> Monitor:
@@ -307,7 +311,7 @@ def _close_all() -> None:
 def _start_anew() -> None:
     """A forked child has none of the threads, and must touch none of the locks or connections."""
     global _registry_lock  # noqa: PLW0603
-    _registry_lock = threading.RLock()
+    _registry_lock = RLock()
     for monitor in monitors.values():
         monitor.is_closed, monitor.fresh_until = True, 0.0
     monitors.clear()

@@ -5,8 +5,7 @@ from typing import Any
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.halts import Halt, HaltSet
 from treeship_a2a.core.receipts import Refusal, Verdict
-from treeship_a2a.core.text import printable
-from treeship_a2a.core.times import format_expiry
+from treeship_a2a.core.text import format_expiry, printable
 from treeship_a2a.errors import Halted
 from treeship_a2a.gate.snapshot import Decision, Sources
 from treeship_a2a.settings import Location, surroundings

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.receipts import MAX_COMMIT, Refusal
+from treeship_a2a.core.actors import Actors, canonical
+from treeship_a2a.core.receipts import MAX_COMMIT, Refusal, Verdict
 from treeship_a2a.core.text import printable
 from treeship_a2a.errors import Halted
-from treeship_a2a.gate.budget import SUMMARIES, Allowance, Budget
 from treeship_a2a.ledger.writer import Writer
 
 logger = logging.getLogger("treeship_a2a")
@@ -22,13 +21,57 @@ logger = logging.getLogger("treeship_a2a")
 _PATIENCE = 2.0
 #: The same once writes are known to fail, so that refusals stay prompt in an outage.
 _PATIENCE_WHEN_FAILING = 0.25
-_LONGEST_TURN = 0.05
 _SUMMARY_DELAY = 1.0
 _ACTORS_PER_SUMMARY_ROUND = 32
 
 WITHOUT_RECEIPT = "without receipt"
 #: This process's refusals by stage, and those without a receipt. Metrics must outlive a gate.
 totals: Counter[str] = Counter()
+#: Each is both the burst and what is regained in a day.
+PER_ACTOR = 10_000
+PER_PROCESS = 100_000
+SUMMARIES = 10_000
+_DAY = 86_400
+
+
+class Allowance:
+    __slots__ = ("_as_of", "_left", "_size")
+
+    def __init__(self, size: int, now: float) -> None:
+        self._size, self._left, self._as_of = size, float(size), now
+
+    def has_room(self, now: float) -> bool:
+        self._left = min(self._size, self._left + (now - self._as_of) * self._size / _DAY)
+        self._as_of = now
+        return self._left >= 1
+
+    def spend(self, number: int = 1) -> None:
+        self._left -= number
+
+
+class Budget:
+    """Authenticated callers draw on pools that no claim can empty."""
+
+    def __init__(self, now: float) -> None:
+        self._pools = {True: Allowance(PER_PROCESS, now), False: Allowance(PER_PROCESS, now)}
+        self._actors: dict[int, Allowance] = {}
+
+    def spend(self, verdict: Verdict, now: float) -> bool:
+        authenticated = verdict.trust != "claimed" and bool(verdict.actors.caller)
+        pool = self._pools[authenticated]
+        if not pool.has_room(now):
+            return False
+        name = verdict.actors.caller[0] if authenticated else verdict.actor
+        key = hash((authenticated, canonical(name)))  # names can be long
+        if (own := self._actors.get(key)) is None:
+            if len(self._actors) >= 2 * PER_PROCESS:
+                self._actors.clear()
+            own = self._actors[key] = Allowance(PER_ACTOR, now)
+        if not own.has_room(now):
+            return False
+        own.spend()
+        pool.spend()
+        return True
 
 
 class _Waiter(NamedTuple):
@@ -43,18 +86,17 @@ class Recorder:
         now = time.monotonic()
         #: Why receipts cannot be written, while they cannot.
         self.failure: str | None = None
+        #: Set when there is something for `write_due` to write.
+        self.wake = threading.Event()
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
         self._queue: list[_Waiter] = []
-        #: False while an event loop is still adding to the queue in its current turn.
-        self._queue_is_ready = False
         self._being_written: list[_Waiter] = []
         self._counted: dict[tuple[str, ...], tuple[Refusal, int]] = {}
         self._summary_due = self._last_commit = now
         self._budget = Budget(now)
         self._summaries = Allowance(SUMMARIES, now)
-        self._thread: threading.Thread | None = None
-        self._closing = False
+        self._flushed: threading.Event | None = None
+        self._is_closed = False
 
     def record(self, refusal: Refusal) -> asyncio.Future[Halted]:
         """The error to answer with. It has a receipt only once that is synced to the ledger."""
@@ -62,57 +104,61 @@ class Recorder:
         answer: asyncio.Future[Halted] = asyncio.get_running_loop().create_future()
         with self._lock:
             totals[refusal.stage] += 1
-            if not self._budget.spend(refusal.verdict, now):
+            if self._is_closed or not self._budget.spend(refusal.verdict, now):
                 self._count(refusal)
                 answer.set_result(Halted(refusal.verdict.halt.id))
-                return answer
-            self._queue.append(_Waiter(refusal, answer, now))
-            if len(self._queue) == 1:
-                # After this turn of the loop, so that its other refusals share the commit.
-                self._queue_is_ready = False
-                answer.get_loop().call_soon(self._wake)
+            else:
+                self._queue.append(_Waiter(refusal, answer, now))
+                if len(self._queue) == 1:  # after this turn, so that its others share the commit
+                    answer.get_loop().call_soon(self.wake.set)
         return answer
 
     def release_overdue(self) -> None:
-        """Answer the callers of a writer that is stuck. The monitor calls this each tick."""
-        if not self._queue and not self._being_written:
-            return
+        """Answer the callers of a writer that is stuck."""
         patience = _PATIENCE_WHEN_FAILING if self.failure else _PATIENCE
         with self._lock:
             waiting = self._being_written + self._queue
-            waited = time.monotonic() - max(waiting[0].since, self._last_commit) if waiting else 0
-            if waited < patience:
-                if waited > _LONGEST_TURN:  # the loop that was to wake the writer is held up
-                    self._start_or_notify()
+            if (
+                not waiting
+                or time.monotonic() < max(waiting[0].since, self._last_commit) + patience
+            ):
                 return
-            # The writer will store or count its own batch when it gets through.
-            for waiter in self._queue:
-                self._count(waiter.refusal)
-            self._being_written, self._queue = [], []
+            self._being_written = []  # the writer stores or counts those when it gets through
         self._note_failure("the ledger does not answer")
-        _answer(waiting, [])
+        self._drop_queue(waiting)
 
-    def flush(self, timeout: float = _PATIENCE) -> None:
+    def flush(self) -> None:
         """Sign what is queued or counted now, as a process must before it ends."""
-        with self._lock:
-            self._closing, thread = True, self._thread
-            self._changed.notify()
-        if thread:
-            thread.join(timeout)
-        self._closing = False
+        if not self._is_closed and (self._queue or self._being_written or self._counted):
+            flushed = self._flushed = threading.Event()
+            self.wake.set()
+            flushed.wait(_PATIENCE)
 
-    def _wake(self) -> None:
+    def write_due(self, *, is_last: bool) -> float:
+        """Make one commit, if one is due, and return how long the caller's thread may rest."""
         with self._lock:
-            self._queue_is_ready = True
-            self._start_or_notify()
+            self._is_closed = is_last
+            batch, self._queue = self._queue[:MAX_COMMIT], self._queue[MAX_COMMIT:]
+            self._being_written, flushed, now = batch, self._flushed, time.monotonic()
+            is_due = now >= self._summary_due and self._summaries.has_room(now)
+            counted = [*self._counted.values()] if is_due or flushed or is_last else []
+            if counted:
+                self._counted = {}
+        summaries = [refusal._replace(details={"count": number}) for refusal, number in counted]
+        has_more = (batch or summaries) and self._write(batch, summaries) and self._queue
+        if is_last:
+            self._drop_queue([])
+        if flushed and not has_more:
+            self._flushed = None
+            flushed.set()
+        return 0 if self._queue else _SUMMARY_DELAY
 
-    def _start_or_notify(self) -> None:
-        if self._thread:
-            self._changed.notify()
-        else:
-            thread = threading.Thread(target=self._run, name="treeship-recorder", daemon=True)
-            thread.start()
-            self._thread = thread
+    def _drop_queue(self, also: list[_Waiter]) -> None:
+        with self._lock:
+            dropped, self._queue = self._queue, []
+            for waiter in dropped:
+                self._count(waiter.refusal)
+        _answer(also + dropped, [])
 
     def _count(self, refusal: Refusal, number: int = 0) -> None:
         """Keep a refusal for a summary; or, with `number`, put back a summary not yet written."""
@@ -123,34 +169,9 @@ class Recorder:
             key = (verdict.halt.id, refusal.stage, verdict.actor, verdict.trust)
         if not self._counted:
             self._summary_due = time.monotonic() + _SUMMARY_DELAY
-            self._start_or_notify()
         before = self._counted[key][1] if key in self._counted else 0
         self._counted[key] = Refusal(verdict, refusal.stage, {}), before + (number or 1)
         totals[WITHOUT_RECEIPT] += not number
-
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                if not (self._queue and self._queue_is_ready) and not self._closing:
-                    self._changed.wait(_SUMMARY_DELAY)
-                if not self._queue and not self._counted:
-                    self._thread = None
-                    return
-                is_last = self._closing and not self._queue
-                batch, self._queue = self._queue[:MAX_COMMIT], self._queue[MAX_COMMIT:]
-                self._being_written = batch
-                summaries = self._due_summaries()
-            if (batch or summaries) and not self._write(batch, summaries) and is_last:
-                self._thread = None
-                return
-
-    def _due_summaries(self) -> list[Refusal]:
-        now = time.monotonic()
-        due = self._counted and now >= self._summary_due and self._summaries.has_room(now)
-        if not due and not self._closing:
-            return []
-        counted, self._counted = self._counted.values(), {}
-        return [refusal._replace(details={"count": number}) for refusal, number in counted]
 
     def _write(self, batch: list[_Waiter], summaries: list[Refusal]) -> bool:
         signed: list[Halted] = []
@@ -165,7 +186,6 @@ class Recorder:
                 self._last_commit, self.failure = time.monotonic(), None
             if signed and self._being_written is batch:
                 self._queue[:0], batch = rest, batch[: len(signed)]
-                self._queue_is_ready |= bool(rest)
             else:
                 for waiter in rest:
                     self._count(waiter.refusal)

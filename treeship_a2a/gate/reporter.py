@@ -5,22 +5,21 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakValueDictionary
 
 from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.halts import principal
 from treeship_a2a.core.receipts import GUARD_STAGES
 from treeship_a2a.core.reports import HEARTBEAT, encode_report
-from treeship_a2a.core.text import clip, printable
-from treeship_a2a.core.times import format_time
+from treeship_a2a.core.text import clip, format_time, printable
 from treeship_a2a.errors import TreeshipError
-from treeship_a2a.ledger.pen import new_id
-from treeship_a2a.ledger.writer import Writer
+from treeship_a2a.ledger.writer import Writer, new_id
 
 logger = logging.getLogger("treeship_a2a")
 
@@ -33,10 +32,6 @@ _CALLERS_DELAY = 0.5
 _TIME_TO_EXIT = 0.5
 
 
-class OpenRequest(Protocol):
-    def is_unguarded_work(self) -> bool: ...
-
-
 @dataclass(eq=False)
 class Point:
     """One enforcement point, as its process reports it."""
@@ -47,13 +42,13 @@ class Point:
     stages: set[str]
     identifies_callers: bool = False
     #: Who has asked since the reporter last took them in.
-    seen: dict[Actors, None] = field(default_factory=dict)
-    #: How many requests started work that reached no guard, and those that may be doing so now.
+    seen: deque[Actors] = field(default_factory=lambda: deque(maxlen=512))
+    #: How many requests started work that reached no guard, and a test for each open one.
     unguarded: int = 0
-    open_requests: set[OpenRequest] = field(default_factory=set)
+    open_requests: set[Callable[[], bool]] = field(default_factory=set)
 
     def describe(self) -> dict[str, Any]:
-        unguarded = self.unguarded + sum(r.is_unguarded_work() for r in self.open_requests.copy())
+        unguarded = self.unguarded + sum(is_one() for is_one in self.open_requests.copy())
         return {
             "agent": self.agent,
             "work": self.work,
@@ -66,9 +61,9 @@ class Point:
 
 class Reporter:
     def __init__(self, host: str, writer: Callable[[], Writer]) -> None:
-        self.points: WeakSet[Point] = WeakSet()
+        #: Not a WeakSet, which cannot be listed while another thread adds to it.
+        self.points: WeakValueDictionary[int, Point] = WeakValueDictionary()
         self._id, self._host, self._writer = new_id("gate"), host, writer
-        self._points_lock = threading.RLock()
         self._callers: dict[str, dict[str, float]] = {}
         self._outage: str | None = None
         self._has_new_caller = self._is_failing = self._has_told_unchecked = False
@@ -77,17 +72,10 @@ class Reporter:
         self._signed_off = threading.Event()
 
     def enlist(self, point: Point) -> None:
-        with self._points_lock:
-            self.points.add(point)
-        self._away_until = 0.0
-
-    def dismiss(self, point: Point) -> None:
-        with self._points_lock:
-            self.points.discard(point)
+        self.points[id(point)], self._away_until = point, 0.0
 
     def listed_points(self) -> list[Point]:
-        with self._points_lock:
-            return list(self.points)
+        return [point for reference in self.points.valuerefs() if (point := reference())]
 
     def note_outage(self, outage: str | None) -> None:
         if outage and not self._outage and any(point.strict for point in self.listed_points()):
@@ -107,8 +95,8 @@ class Reporter:
     def take_in_callers(self) -> None:
         for point in self.listed_points():
             if point.seen:
-                seen, point.seen = point.seen, {}
-                latest = list(seen)[-2 * CALLERS_KEPT :]
+                seen = [point.seen.popleft() for _ in range(len(point.seen))]
+                latest = list(dict.fromkeys(seen))[-2 * CALLERS_KEPT :]
                 point.identifies_callers |= any(actors.caller for actors in latest)
                 self._remember(latest)
 

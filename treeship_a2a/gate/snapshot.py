@@ -57,9 +57,8 @@ class Snapshot:
             halt, until, applied = as_they_stood[match[0]]
             stood_at = min(now, (until or inf) - 0.001)
             noticed_at = now if stood_at < now else None
-            return Verdict(
-                halt, *match[1:], actors, work, applied or self.applied, stood_at, noticed_at
-            )
+            as_of = applied or self.applied
+            return Verdict(halt, *match[1:], actors, work, as_of, stood_at, noticed_at)
 
         return judge
 

@@ -21,14 +21,8 @@ from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, Actors, uris_of
 from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.errors import Refused, Unavailable
 from treeship_a2a.gate.gate import Gate
+from treeship_a2a.integrations import identity
 from treeship_a2a.integrations.bodies import Body
-from treeship_a2a.integrations.identity import (
-    ActorCallable,
-    TooManyClaims,
-    ask_for_name,
-    name_of,
-    read_claims,
-)
 from treeship_a2a.integrations.protocol import Response, Work, response_for
 
 logger = logging.getLogger("treeship_a2a")
@@ -55,7 +49,7 @@ class Entrance:
     """What the requests through one middleware share."""
 
     gate: Gate
-    name_caller: ActorCallable | None
+    name_caller: identity.ActorCallable | None
     #: Whether the app's router has a route for a request.
     is_routed: Callable[[Scope], bool]
     #: False once a request has missed a check that was to come.
@@ -159,16 +153,16 @@ class Admission:
         evidence = scope.get("user"), [*map(id, scope.get("state", {}).values())]
         if self._ticket and evidence == self._evidence:
             return self._ticket
-        name, doubt, self._evidence = name_of(evidence[0]), None, evidence
+        name, doubt, self._evidence = identity.name_of(evidence[0]), None, evidence
         if entrance.name_caller:
             given = None
             try:
-                given = await ask_for_name(entrance.name_caller, scope)
+                given = await identity.ask_for_name(entrance.name_caller, scope)
             except Exception as error:
                 doubt = f"actor= raised {error!r}"
             # One that has no name yet is asked again at each step.
             name, self._evidence = given or name, given and evidence
-        claimed, has_too_many = read_claims(scope["headers"])
+        claimed, has_too_many = identity.read_claims(scope["headers"])
         has_credentials = not name and b"authorization" in dict(scope["headers"])
         actors = Actors(uris_of(name), claimed, entrance.gate.service)
         self._ticket = Ticket(id(entrance), actors, has_credentials, doubt, has_too_many)
@@ -206,14 +200,13 @@ class Admission:
         self._forget()
 
     def _forget(self) -> None:
-        self.entrance.gate.point.open_requests.discard(self)
+        self.entrance.gate.point.open_requests.discard(self.is_unguarded_work)
         self._body.messages.clear()  # a task's context keeps us for as long as it runs
 
     def _awaits_a_check(self) -> bool:
-        is_routing = self._ahead is Ahead.ROUTING
-        return (
-            self.entrance.is_routed(self.scope) if is_routing else self._ahead is Ahead.DEPENDENCIES
-        )
+        if self._ahead is Ahead.ROUTING:
+            return self.entrance.is_routed(self.scope)
+        return self._ahead is Ahead.DEPENDENCIES
 
     def _objection(self, ticket: Ticket, *, may_wait: bool = False) -> Verdict | Refused | None:
         decision = self.entrance.gate.decide(ticket.actors, ticket.doubt)
@@ -223,7 +216,9 @@ class Admission:
         if may_wait and self.entrance.may_wait and _could_be_waived(decision, ticket):
             return None
         is_halted = isinstance(decision, Verdict)
-        return TooManyClaims() if ticket.has_too_many_claims and not is_halted else decision
+        return (
+            identity.TooManyClaims() if ticket.has_too_many_claims and not is_halted else decision
+        )
 
     async def _intercept(self) -> None:
         ticket = await self.ticket()

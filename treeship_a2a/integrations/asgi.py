@@ -65,7 +65,7 @@ class HaltMiddleware:
                 await self.app(scope, receive, send)
                 return
             await self.gate.started()
-            self.gate.point.open_requests.add(admission)
+            self.gate.point.open_requests.add(admission.is_unguarded_work)
             onward = (self.app, scope, admission.receive, admission.send)
             if self._router:
                 await admission.carry(*onward)

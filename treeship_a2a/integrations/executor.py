@@ -116,11 +116,7 @@ def _guard(executor: Any) -> Guard:
 def _subject(gate: Gate, call: Any, ticket: Ticket | None) -> Subject:
     """The middleware's actors, with those that the SDK's call context adds."""
     if ticket:
-        (caller, claimed, _), doubt, has_too_many = (
-            ticket.actors,
-            ticket.doubt,
-            ticket.has_too_many_claims,
-        )
+        _, (caller, claimed, _), _, doubt, has_too_many = ticket
     else:  # the server's own limit on headers has applied
         caller, doubt = (), None
         claimed, has_too_many = read_claims(sdk.headers_of(call) if call else (), sys.maxsize)

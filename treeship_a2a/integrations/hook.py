@@ -1,20 +1,19 @@
 """The PreToolUse hook of Claude Code and Codex.
 
 Both hosts go ahead unless it exits 2 with a reason on stderr, so every failure has to end that
-way, and before the host's own timeout. The rest of the package is imported inside that guard.
+way, and before the host's own timeout. What needs other libraries is imported in that guard.
 """
 
-from __future__ import annotations
-
 import gc
+import json
 import os
 import threading
 import time
 from contextlib import suppress
+from hashlib import sha256
+from typing import NoReturn
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import NoReturn
+from treeship_a2a.settings import is_strict, locate, own_actor
 
 DEFAULT_ACTOR = "agent://claude-code"
 #: Seconds. An installed hook gives the host a longer timeout than this.
@@ -48,7 +47,6 @@ class _Call:
         self._refusal: str | None = None
         self._receipt: str | None = None
         self._stdin = bytearray()
-        self._is_strict = True
 
     def outcome(self) -> tuple[int, str | None]:
         if self._refusal:
@@ -58,7 +56,7 @@ class _Call:
             return _BLOCK, f"{self._refusal}\nEvery tool call is blocked: stop work. {evidence}"
         if self.failure is None:
             return _ALLOW, None
-        if not self._is_strict:
+        if not is_strict():
             return (
                 _ALLOW,
                 f"treeship-a2a: going ahead unchecked (TREESHIP_STRICT=0): {self.failure}",
@@ -67,9 +65,6 @@ class _Call:
 
     def check(self, arguments: list[str]) -> None:
         try:
-            from treeship_a2a.settings import is_strict
-
-            self._is_strict = is_strict()
             self.failure = self._check(_parse_options(arguments))
         except BaseException as error:
             self.failure = ascii(str(error) or type(error).__name__)[1:-1]
@@ -85,7 +80,6 @@ class _Call:
         from treeship_a2a.core.receipts import Verdict
         from treeship_a2a.core.text import printable
         from treeship_a2a.gate.once import SingleCheck, explain
-        from treeship_a2a.settings import locate, own_actor
 
         actors = Actors(uris_of(options.get("--actor")) or uris_of(own_actor()) or (DEFAULT_ACTOR,))
         location = locate(options.get("--workspace"), options.get("--key-file"))
@@ -106,9 +100,6 @@ class _Call:
 
     def _details(self) -> dict[str, str]:
         """What the receipt says of the call. Never its input, and never the verdict."""
-        import json
-        from hashlib import sha256
-
         data = bytes(self._stdin)
         details = {"request_digest": "sha256:" + sha256(data).hexdigest()}
         names = {"tool": "tool_name", "message_id": "tool_use_id", "task_id": "session_id"}

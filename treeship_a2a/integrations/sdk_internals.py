@@ -8,7 +8,7 @@ from functools import cache, partial, wraps
 from typing import Any
 from uuid import uuid4
 
-from treeship_a2a.core.times import format_time
+from treeship_a2a.core.text import format_time
 from treeship_a2a.errors import Refused
 
 logger = logging.getLogger("treeship_a2a")
@@ -103,10 +103,8 @@ def is_over_grpc(call: Any) -> bool:
 
 
 def headers_of(call: Any) -> list[tuple[bytes, bytes]]:
-    headers = [
-        (name, value.encode("latin-1", "replace"))
-        for name, value in call.state.get("headers", {}).items()
-    ]
+    sent = call.state.get("headers", {})
+    headers = [(name, value.encode("latin-1", "replace")) for name, value in sent.items()]
     if is_over_grpc(call):
         metadata = call.state["grpc_context"].invocation_metadata() or ()
         headers += [(name, value.encode()) for name, value in metadata if isinstance(value, str)]
@@ -130,7 +128,7 @@ def add_grpc_metadata(client: Any, headers: Callable[[], dict[str, str]]) -> Non
 
     transport: Any = getattr(client, "_transport", None)
     if hasattr(transport, "stub") and "service_parameters" not in ClientCallContext.model_fields:
-        original = transport._get_grpc_metadata
+        original = partial(type(transport)._get_grpc_metadata, transport)
         transport._get_grpc_metadata = lambda *arguments, **keywords: [
             *(original(*arguments, **keywords) or ()),
             *((name.lower(), value) for name, value in headers().items()),

@@ -79,11 +79,8 @@ def _ahead_at(route: Any) -> Ahead | None:
     if make_handler := getattr(type(route), "get_route_handler", None):
         # A route class of the app's own may never solve dependencies.
         is_standard = make_handler.__module__.startswith("fastapi.")
-        return (
-            Ahead.DEPENDENCIES
-            if is_standard or getattr(route, "body_field", None)
-            else Ahead.MIDDLEWARE
-        )
+        solves = is_standard or getattr(route, "body_field", None)
+        return Ahead.DEPENDENCIES if solves else Ahead.MIDDLEWARE
     app = getattr(route, "app", None)
     if isfunction(app) and app.__module__ == routing.__name__:  # a plain function's endpoint
         return Ahead.NOTHING

@@ -106,9 +106,8 @@ async def _admits(run: Run, subjects: list[Subject], context: Any, queue: Any) -
                 run.unlist()
             refused = await gate.refuse(decision, "receipt", **_ids_of(context))
             break
-        refused = (
-            TooManyClaims() if has_too_many_claims else refused or (decision and Unavailable())
-        )
+        if has_too_many_claims or (decision and not refused):
+            refused = TooManyClaims() if has_too_many_claims else Unavailable()
     if refused:
         has_task = context.current_task is not None or getattr(queue, "has_task", False)
         # A task that has ended could not take the retry that `unavailable` asks for.

@@ -1,102 +1,137 @@
-"""Making a workspace, safely when many processes try at once."""
+"""A workspace's own files: `workspace.json`, which pins its root, and its private key.
 
-import logging
-import shutil
-from contextlib import closing
+Only a command that uses the key waits for cryptography to load.
+"""
+
+import json
 from pathlib import Path
+from typing import NamedTuple
 
-from treeship_a2a.core.ed25519 import parse_public_key
-from treeship_a2a.errors import InvalidInput, NoWorkspace, WorkspaceError
-from treeship_a2a.files import ensure_directory, give_to_directory_owner, sync_directory
-from treeship_a2a.ledger.config import Config, read_config, write_config
-from treeship_a2a.ledger.keyfile import KeyFile, create_key
-from treeship_a2a.ledger.pen import genesis, new_id
-from treeship_a2a.ledger.reader import Reader, open_ledger
-from treeship_a2a.ledger.sqlite import SqliteLedger
-from treeship_a2a.settings import Location
+from treeship_a2a.core.ed25519 import SigningKey, format_public_key, parse_public_key
+from treeship_a2a.errors import NoWorkspace, WorkspaceError
+from treeship_a2a.files import write_atomically
+from treeship_a2a.settings import Location, key_passphrase
 
-_LOCK_PATIENCE = 30
+FORMAT_VERSION = 1
 
 
-def ensure_workspace(location: Location, passphrase: str | None = None) -> bool:
-    """Create the workspace unless it exists, and say whether this call did."""
+class Config(NamedTuple):
+    root: bytes
+    #: None on a host that pins only the root and learns the id from the ledger.
+    workspace_id: str | None = None
+    ledger_url: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Config({format_public_key(self.root)!r}, {self.workspace_id!r})"
+
+
+def read_config(location: Location) -> Config:
+    """The pinned root and the ledger's place. Raises NoWorkspace where there is none."""
+    pinned = parse_public_key(location.root) if location.root else None
     try:
-        read_config(location)
-    except NoWorkspace:
-        return create_workspace(location, passphrase)
-    return False
+        config = _parse_config(location.config_file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        if pinned and location.ledger_url:
+            return Config(pinned, None, location.ledger_url)
+        raise NoWorkspace(
+            f"there is no workspace at {location.path}: {_remedy(location)}"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise WorkspaceError(f"{location.config_file} cannot be read: {error}") from None
+    if pinned and pinned != config.root:
+        raise WorkspaceError(f"{location.path} pins another root key than the one given")
+    return config._replace(ledger_url=location.ledger_url or config.ledger_url)
 
 
-def create_if_local(location: Location) -> None:
-    """What a starting gate does. A replica that made a shared ledger would hold its only key."""
-    if not location.ledger_url and not location.root and ensure_workspace(location):
-        logging.getLogger("treeship_a2a").warning(
-            "created a new workspace at %s: only halts given there reach this gate", location.path
-        )
+def write_config(file: Path, config: Config) -> None:
+    fields = {
+        "format": FORMAT_VERSION,
+        "root": format_public_key(config.root),
+        "id": config.workspace_id,
+        "ledger": config.ledger_url,
+    }
+    # A ledger URL may hold a password.
+    mode = 0o600 if config.ledger_url else 0o644
+    write_atomically(file, json.dumps(fields, indent=2).encode() + b"\n", mode=mode)
 
 
-def create_workspace(location: Location, passphrase: str | None = None) -> bool:
-    """Build it aside, then move it in with the config last: a crash leaves all or nothing."""
-    from filelock import FileLock, Timeout  # a tenth of any other command's time
-
-    staging = location.path / ".creating"
-    lock_file = location.path / ".creating.lock"
-    try:
-        location.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(lock_file, timeout=_LOCK_PATIENCE):
-            if location.config_file.exists():
-                return False
-            if not (staging / location.config_file.name).exists():
-                _refuse_to_replace_remains(location)
-                shutil.rmtree(staging, ignore_errors=True)
-                ensure_directory(staging)
-                _build(location, staging, passphrase)
-            ensure_directory(location.markers)
-            for name in ("key.pem", location.ledger_file.name, location.config_file.name):
-                if (staging / name).exists():
-                    (staging / name).replace(location.path / name)
-                    sync_directory(location.path)
-            shutil.rmtree(staging)
-            give_to_directory_owner(lock_file)
-    except (OSError, Timeout) as error:
-        raise WorkspaceError(f"no workspace can be made at {location.path}: {error}") from None
-    return True
+def _remedy(location: Location) -> str:
+    if location.root or location.ledger_url:
+        missing = "LEDGER" if location.root else "ROOT"
+        return f"to do without one, set $TREESHIP_A2A_{missing} too; or run `treeship-a2a init`"
+    return (
+        "use the one that your gates obey (--workspace or $TREESHIP_A2A_HOME), "
+        "or make one with `treeship-a2a init`"
+    )
 
 
-def _refuse_to_replace_remains(location: Location) -> None:
-    remains = (location.ledger_file, location.path / "key.pem", *location.markers.glob("*.json"))
-    for file in remains:
-        if file.exists():
-            raise WorkspaceError(
-                f"{location.path} holds {file.name} but has lost {location.config_file.name}, "
-                "and will not be recreated: restore that file"
-            )
+def _parse_config(data: bytes) -> Config:
+    match json.loads(data):
+        case {"format": 1, "root": str(root), "id": str(workspace_id)} as fields:
+            url = fields.get("ledger")
+            return Config(parse_public_key(root), workspace_id, str(url) if url else None)
+        case {"format": int(version)} if version > FORMAT_VERSION:
+            raise ValueError(f"it has format {version}; upgrade treeship-a2a")
+        case _:
+            raise ValueError("it lacks `format`, `root` or `id`")
 
 
-def _build(location: Location, staging: Path, passphrase: str | None) -> None:
-    if location.key_text or location.key_file != location.path / "key.pem":
-        key = KeyFile(location, passphrase).load()
-    else:
-        key = create_key(staging / "key.pem", passphrase)
-    if location.root:
-        config = _join(location, parse_public_key(location.root))
-    else:
-        config = Config(key.public, new_id("wsp"), location.ledger_url)
-        ledger = (
-            open_ledger(location, config)
-            if config.ledger_url
-            else SqliteLedger(staging / location.ledger_file.name)
-        )
-        with closing(ledger):
-            ledger.create(genesis(key, str(config.workspace_id)))
-    write_config(staging / location.config_file.name, config)
+def create_key(file: Path, passphrase: str | None = None) -> SigningKey:
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    key = Ed25519PrivateKey.generate()
+    protection: serialization.KeySerializationEncryption = (
+        serialization.BestAvailableEncryption(passphrase.encode())
+        if passphrase
+        else serialization.NoEncryption()
+    )
+    pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, protection
+    )
+    write_atomically(file, pem, mode=0o600)
+    return SigningKey(key.private_bytes_raw())
 
 
-def _join(location: Location, root: bytes) -> Config:
-    """Check that the shared ledger really starts from `root`, and learn its id."""
-    if not location.ledger_url:
-        raise InvalidInput("joining by a root key needs the shared ledger's URL too")
-    reader = Reader(location, Config(root, None, location.ledger_url))
-    with closing(reader.ledger):
-        reader.read_ledger()
-    return reader.config._replace(workspace_id=reader.keyring.workspace)
+def successor_file(location: Location) -> Path:
+    """Where a rotation keeps the new key until the ledger has enrolled it."""
+    return location.key_file.with_name(location.key_file.name + ".next")
+
+
+class KeyFile:
+    """The private key of a location, read anew on each `load`."""
+
+    def __init__(self, location: Location, passphrase: str | None = None) -> None:
+        self.location = location
+        self.passphrase = key_passphrase(passphrase)
+
+    def has_passphrase(self) -> bool:
+        return b"ENCRYPTED PRIVATE KEY" in self._read(None)
+
+    def load(self, file: Path | None = None) -> SigningKey:
+        from cryptography.exceptions import UnsupportedAlgorithm
+        from cryptography.hazmat.primitives import serialization
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+        pem = self._read(file)
+        name = "$TREESHIP_A2A_KEY" if self.location.key_text else self.location.key_file
+        locked = b"ENCRYPTED PRIVATE KEY" in pem
+        if locked and not self.passphrase:
+            raise WorkspaceError(f"the key {name} needs its passphrase ($TREESHIP_A2A_PASSPHRASE)")
+        password = self.passphrase.encode() if locked and self.passphrase else None
+        try:
+            key = serialization.load_pem_private_key(pem, password)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            cause = "the passphrase is wrong" if locked else "it is not a PEM private key"
+            raise WorkspaceError(f"the key {name} cannot be used: {cause}") from None
+        if not isinstance(key, Ed25519PrivateKey):
+            raise WorkspaceError(f"the key {name} is not an Ed25519 key")
+        return SigningKey(key.private_bytes_raw())
+
+    def _read(self, file: Path | None) -> bytes:
+        if self.location.key_text and not file:
+            return self.location.key_text.encode()
+        try:
+            return (file or self.location.key_file).read_bytes()
+        except OSError as error:
+            raise WorkspaceError(f"the private key cannot be read: {error}") from None

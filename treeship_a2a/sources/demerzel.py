@@ -8,27 +8,32 @@ from pathlib import Path
 from typing import Any
 
 from treeship_a2a.core.actors import exempt_uri
-from treeship_a2a.core.halts import SCOPES, Halt, text_or_none
-from treeship_a2a.core.records import is_list_of, without_empty
-from treeship_a2a.core.text import decode_saved_text
-from treeship_a2a.core.times import format_time, parse_time
+from treeship_a2a.core.halts import SCOPES, Halt
+from treeship_a2a.core.text import (
+    decode_saved_text,
+    format_time,
+    is_list_of,
+    parse_time,
+    text_or_none,
+    without_empty,
+)
 from treeship_a2a.errors import InvalidInput, WorkspaceError
 from treeship_a2a.files import ensure_directory, write_atomically
 from treeship_a2a.settings import home_directory
 from treeship_a2a.sources.halt_file import MAX_REASON_LENGTH, FileSource
 
 DEMERZEL = "demerzel"
+_MARKER = Path(".demerzel", "HALT-ALL")
 _DEFAULT_SCOPE = "loops-only"
 
 
-def marker_path(home: Path | None = None) -> Path | None:
-    home = home or home_directory()
-    return home and home / ".demerzel" / "HALT-ALL"
+def marker_path() -> Path | None:
+    home = home_directory()
+    return home and home / _MARKER
 
 
 def sources(home: Path | None) -> list[FileSource]:
-    path = home and marker_path(home)
-    return [FileSource(DEMERZEL, path, _parse)] if path else []
+    return [FileSource(DEMERZEL, home / _MARKER, _parse)] if home else []
 
 
 def check_reason(reason: str | None) -> None:

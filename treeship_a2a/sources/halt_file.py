@@ -6,8 +6,7 @@ from pathlib import Path
 
 from treeship_a2a.core.actors import EVERYONE
 from treeship_a2a.core.halts import Halt
-from treeship_a2a.core.text import decode_saved_text
-from treeship_a2a.core.times import format_time
+from treeship_a2a.core.text import decode_saved_text, format_time
 from treeship_a2a.errors import WorkspaceError
 from treeship_a2a.files import WatchedPath, read_limited
 from treeship_a2a.sources.base import Reading

@@ -7,7 +7,7 @@ from math import inf
 
 from treeship_a2a.core.halts import LEDGER, Halt
 from treeship_a2a.core.records import Record
-from treeship_a2a.core.times import parse_time
+from treeship_a2a.core.text import parse_time
 from treeship_a2a.errors import InvalidInput
 from treeship_a2a.ledger.reader import Reader
 from treeship_a2a.settings import Location

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from binascii import a2b_base64
+from base64 import urlsafe_b64decode
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -144,7 +144,7 @@ def parse_envelope(fields: dict[str, Any]) -> Envelope:
 
 
 def _unbase64(text: str) -> bytes:
-    return a2b_base64(text.replace("-", "+").replace("_", "/") + "==")
+    return urlsafe_b64decode(text + "==")
 
 
 def _load_json(data: bytes) -> Any:
