@@ -14,21 +14,18 @@ import pytest
 from a2a.client import ClientConfig, ClientFactory
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import DefaultRequestHandler, GrpcHandler, LegacyRequestHandler
-from a2a.server.routes import create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore
 from a2a.types import SendMessageRequest, a2a_pb2_grpc
-from fastapi import APIRouter, Body, Depends, FastAPI, HTTPException, Request
+from fastapi import Body, FastAPI, Request
 from fastapi.routing import APIRoute
 from google.protobuf.json_format import MessageToDict, ParseDict
 from starlette.applications import Starlette
-from starlette.authentication import SimpleUser
 from starlette.middleware import Middleware
-from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.responses import JSONResponse
 from starlette.routing import Mount, Route
 from support import mcp_server
-from support.agent import BearerIsName, Worker, guarded_app, make_card, make_handler, make_routes
+from support.agent import Worker, guarded_app, make_card, make_handler, make_routes
 from support.clients import (
     as_user,
     claiming,
@@ -42,17 +39,21 @@ from support.clients import (
 )
 from support.commands import eventually
 from support.ledgers import audit, refusals
+from support.wiring import (
+    AUTH,
+    CRAWLER,
+    HALT,
+    NAMINGS,
+    V1,
+    behind_a_dependency,
+    coverage,
+    passing_on,
+    reading_the_body,
+    sdk_endpoint,
+    touch,
+)
 
 from treeship_a2a import HaltMiddleware
-
-CRAWLER = "agent://crawler"
-V1 = {"A2A-Version": "1.0"}
-HALT = Middleware(HaltMiddleware)
-AUTH = Middleware(AuthenticationMiddleware, backend=BearerIsName())
-
-
-def sdk_endpoint(handler):
-    return create_jsonrpc_routes(handler, "/")[0].endpoint
 
 
 def in_a_closure(handler):
@@ -73,11 +74,6 @@ def by_hand(handler):
     return endpoint
 
 
-def touch(effects, call):
-    (effects / call["params"]["message"]["parts"][0]["text"].split()[1]).touch()
-    return {"result": {}}
-
-
 def without_the_sdk(effects):
     """An agent that is a bare ASGI app."""
 
@@ -96,11 +92,6 @@ def handing_to(agent):
         return call
 
     return Middleware(middleware)
-
-
-def coverage(cli):
-    (gate,) = cli.json("status")["gates"]
-    return gate["coverage"]
 
 
 @pytest.mark.parametrize("kind", ["an app", "a route", "bare"])
@@ -136,10 +127,6 @@ def upload_across_a_halt(workspace, url, path, body, sent_first, **headers):
         workspace.halt("*")
         raw.sendall(data[sent_first:])
         return raw.makefile("rb").read().partition(b"\r\n\r\n")[2]
-
-
-async def passing_on(request, call_next):
-    return await call_next(request)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -345,31 +332,6 @@ def test_work_that_reaches_no_guard_ends_the_claim_of_coverage(
     eventually(lambda: "reached no guard" in caplog.text)
 
 
-def authenticate(request: Request):
-    name = request.headers.get("authorization", "").removeprefix("Bearer ")
-    if not name:
-        raise HTTPException(401)
-    request.state.user = name
-    if request.app.state.sets_scope:
-        request.scope["user"] = SimpleUser(name)
-
-
-NAMINGS = {
-    "an attribute": {"actor": lambda request: request.state.user},
-    "a default": {"actor": lambda request: getattr(request.state, "user", None)},
-    "the scope": {},
-}
-
-
-def behind_a_dependency(endpoint, naming):
-    router = APIRouter(dependencies=[Depends(authenticate)])
-    router.add_api_route("/", endpoint, methods=["POST"], response_model=None)
-    app = FastAPI(middleware=[Middleware(HaltMiddleware, **NAMINGS[naming])])
-    app.state.sets_scope = naming == "the scope"
-    app.include_router(router)
-    return app
-
-
 def assert_halts_and_exemptions_bind_by_name(workspace, url, effects):
     workspace.halt(CRAWLER)
     assert outcome(url, effects, as_user("crawler")) == "halted"
@@ -402,11 +364,6 @@ def test_a_dependency_that_runs_after_the_body_is_read(workspace, serve, effects
 
     url = serve(behind_a_dependency(endpoint, naming))
     assert_halts_and_exemptions_bind_by_name(workspace, url, effects)
-
-
-async def reading_the_body(request, call_next):
-    await request.body()
-    return await call_next(request)
 
 
 def authenticating_late(place, handler):

@@ -129,7 +129,8 @@ def _notes(halt: Halt, processes: list[Report]) -> list[str]:
     if partial := [g for g in admitting if g["unguarded"] or (g["host"], g["pid"]) not in by_hand]:
         notes.append(f"running tasks are not stopped by {_names(partial)} (admission only)")
     blind = [g for g in gates if g["identity"] != "authenticated" and "admission" in g["coverage"]]
-    if halt.exempt and (refusing := [gate for gate in blind if gate not in exempt]):
+    unnamed = [gate for gate in gates if gate in blind or gate["names_late"]]
+    if halt.exempt and (refusing := [gate for gate in unnamed if gate not in exempt]):
         notes.append(f"{_names(refusing)} cannot identify callers: there no caller is exempt")
     if halt.actor in (EVERYONE, ANONYMOUS):
         return notes

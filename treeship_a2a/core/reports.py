@@ -38,6 +38,7 @@ _FIELDS: dict[str, tuple[type, ...]] = {
 }
 #: What a process says of each of its enforcement points, and sums up under the same names.
 _POINT_FIELDS = ("agent", "work", "strict", "coverage", "identity")
+_POINT_COUNTS = ("unguarded", "names_late")
 
 
 def encode_report(report: dict[str, Any], key: SigningKey | None) -> bytes:
@@ -53,7 +54,8 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
         report = _checked(sent, _FIELDS)
         # Version 0.1.0 made a report for each point.
         report["points"] = [
-            {**_checked(point, _POINT_FIELDS), "unguarded": int(point.get("unguarded", 0))}
+            _checked(point, _POINT_FIELDS)
+            | {name: int(point.get(name, 0)) for name in _POINT_COUNTS}
             for point in sent.get("points", [sent])
         ]
         report["callers"] = [

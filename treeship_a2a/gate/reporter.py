@@ -41,6 +41,8 @@ class Point:
     strict: bool
     stages: set[str]
     identifies_callers: bool = False
+    #: Whether it learns of callers only from the SDK, which is too late to exempt them.
+    names_late: bool = False
     #: Who has asked since the reporter last took them in.
     seen: deque[Actors] = field(default_factory=lambda: deque(maxlen=512))
     #: How many requests started work that reached no guard, and a test for each open one.
@@ -55,6 +57,7 @@ class Point:
             "strict": self.strict,
             "coverage": sorted(self.stages - GUARD_STAGES if unguarded else self.stages),
             "identity": "authenticated" if self.identifies_callers else "claimed",
+            "names_late": self.names_late,
             "unguarded": unguarded,
         }
 

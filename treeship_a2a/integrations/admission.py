@@ -1,8 +1,8 @@
 """One request's way past one gate.
 
 It is judged at its endpoint, when its body's last byte arrives, after FastAPI's dependencies, and
-at the SDK's handler. Every way to work passes one of these. An objection that a caller's name
-could still waive waits for a later one, but only where that one is sure to come.
+by the executor's guard. Every way to work passes one of these. An objection waits for a later one,
+which may know the caller better, only where that one is to come.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
-from time import monotonic
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -23,14 +22,15 @@ from treeship_a2a.errors import Refused, Unavailable
 from treeship_a2a.gate.gate import Gate
 from treeship_a2a.integrations import identity
 from treeship_a2a.integrations.bodies import Body
-from treeship_a2a.integrations.protocol import Response, Work, response_for
+from treeship_a2a.integrations.protocol import Response, Work, is_error_response, response_for
 
 logger = logging.getLogger("treeship_a2a")
 
 #: Where a request's scope keeps its admissions, and its task's call context their tickets.
 ADMISSION_KEY = "treeship_a2a.admission"
-#: Seconds that a request may take from its last byte to a guard before it counts as unguarded.
+#: Seconds that an executor may take to begin after its request was answered.
 _TIME_TO_GUARD = 0.1
+_ANSWER_KEPT = 1 << 16
 
 
 class Ahead(Enum):
@@ -50,11 +50,11 @@ class Entrance:
 
     gate: Gate
     name_caller: identity.ActorCallable | None
-    #: Whether the app's router has a route for a request.
-    is_routed: Callable[[Scope], bool]
-    #: False once a request has missed a check that was to come.
-    may_wait: bool = True
+    #: Whether the wrappers on the routes are in place.
+    is_wrapped: bool
     is_serving: bool = True
+    #: Whether the last task whose body middleware had read went on to a route, once that is known.
+    reaches_routes: bool | None = None
 
 
 class Ticket(NamedTuple):
@@ -79,22 +79,29 @@ class Admission:
         self.entrance = entrance
         #: The innermost that we have seen, as middleware may copy it.
         self.scope = scope
-        self.is_guarded = False
+        #: Whether the next router has a route for the request.
+        self.is_routed: Callable[[Scope], bool] = lambda _scope: False
+        self.is_guarded = self.is_finished = False
+        #: The SDK's name for the user of the first task under this admission.
+        self.first_user: tuple[str | None] | None = None
         self._receive, self._send = receive, send
         self._ahead = Ahead.ROUTING
         self._body = Body()
         self._ticket: Ticket | None = None
-        self._evidence: object = None
-        self._last_byte_at = self._status = 0.0
-        self._is_screening = self._has_succeeded = self._has_failed = False
+        self._user: object = None
+        self._carrier: object = None
+        self._status = 0
+        self._is_screening = self._is_objected_to = False
+        self._answer_start: bytes | None = None
         self._refusal: Response | None = None
 
     async def carry(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Call the app, and answer in its place if the request is refused on the way."""
+        self._carrier = asyncio.current_task()
         try:
             await app(scope, receive, send)
-        except* _Abort:
-            if self._refusal is None:  # another gate's
+        except (Exception, BaseExceptionGroup, _Abort):
+            if self._refusal is None:
                 raise
         if self._refusal:
             await self._answer(send)
@@ -102,12 +109,15 @@ class Admission:
     async def at_endpoint(
         self, ahead: Ahead, app: ASGIApp, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        if self._body.is_complete and self._ahead is Ahead.ROUTING:
+            self.entrance.reaches_routes = True
         self.scope, self._ahead, self._ticket = scope, ahead, None
         if scope.get("method") == "POST":
             # An endpoint may itself set what `actor=` reads.
             is_early = ahead is not Ahead.NOTHING or self.entrance.name_caller is not None
             may_wait = ahead is Ahead.DEPENDENCIES or (is_early and not self._body.is_complete)
-            if self._objection(await self.ticket(), may_wait=may_wait):
+            objection = self._objection(await self.ticket())
+            if objection and not (may_wait and self._could_be_waived(objection)):
                 body, self._is_screening = Body(), True
                 receive = await body.read(receive)
                 self._is_screening = False
@@ -116,52 +126,53 @@ class Admission:
                     return
         await self.carry(app, scope, receive, send)
 
+    async def after_dependencies(self, scope: Scope, *, ran_any: bool) -> None:
+        self.scope, self._ahead = scope, Ahead.NOTHING
+        is_objected_to = scope.get("method") == "POST" and self._objection(
+            await self.ticket(anew=ran_any)
+        )
+        if (
+            is_objected_to
+            and self._body.is_complete
+            and await self._refuses(self._body.work(scope))
+        ):
+            raise _Abort
+
     async def receive(self) -> Message:
         message = await self._receive()
         if not self._body.is_complete:
+            if self._body.outgrows_limit(message):
+                self._objection(await self.ticket())
             self._body.add(message)
-            if self._body.is_complete:
-                self._last_byte_at = monotonic()
-                if not self._is_screening:
-                    await self._intercept()
+            if self._body.is_complete and not self._is_screening and await self._refuses_at_end():
+                if asyncio.current_task() is self._carrier:
+                    raise _Abort
+                return {"type": "http.disconnect"}  # nothing would catch it in another task
         return message
 
-    async def at_work(self, scope: Scope | None = None) -> None:
-        """The app has done all its authenticating, and is about to begin."""
-        self.scope, self._ahead = scope or self.scope, Ahead.NOTHING
-        # Too late to answer, a task is left to the executor's guard.
-        if not self._status and not self.is_guarded and self.scope.get("method") == "POST":
-            await self._intercept()
-
     async def send(self, message: Message) -> None:
+        if not self._status and message.get("status") == 404 and self._ahead is Ahead.ROUTING:
+            await self._refuse_unrouted()
         if self._refusal:
             return
         if not self._status:
-            if message.get("status") == 404 and self._ticket is None:  # it has met no endpoint
-                await self._refuse_unrouted()
             self._status = message.get("status", 0)
-            self._has_failed |= self._status >= 300
-        elif not self._has_succeeded and not self._has_failed and not self.is_guarded:
-            start = message.get("body", b"")[:4096]
-            self._has_failed = b'"error"' in start and b'"result"' not in start
-            self._has_succeeded = not self._has_failed
+        elif not self._answer_start and not self.is_guarded:
+            self._answer_start = message.get("body", b"")[:_ANSWER_KEPT]
         await self._send(message)
 
-    async def ticket(self) -> Ticket:
-        """Who the request is from, as far as the app has found out by now."""
+    async def ticket(self, *, anew: bool = False) -> Ticket:
+        """Who the request is from, as far as the app has found out. `anew` asks `actor=` again."""
         scope, entrance = self.scope, self.entrance
-        evidence = scope.get("user"), [*map(id, scope.get("state", {}).values())]
-        if self._ticket and evidence == self._evidence:
+        if self._ticket and scope.get("user") is self._user and not (anew and entrance.name_caller):
             return self._ticket
-        name, doubt, self._evidence = identity.name_of(evidence[0]), None, evidence
+        self._user = scope.get("user")
+        name, doubt = identity.name_of(self._user), None
         if entrance.name_caller:
-            given = None
             try:
-                given = await identity.ask_for_name(entrance.name_caller, scope)
+                name = await identity.ask_for_name(entrance.name_caller, scope) or name
             except Exception as error:
                 doubt = f"actor= raised {error!r}"
-            # One that has no name yet is asked again at each step.
-            name, self._evidence = given or name, given and evidence
         claimed, has_too_many = identity.read_claims(scope["headers"])
         has_credentials = not name and b"authorization" in dict(scope["headers"])
         actors = Actors(uris_of(name), claimed, entrance.gate.service)
@@ -169,19 +180,18 @@ class Admission:
         return self._ticket
 
     def is_unguarded_work(self) -> bool:
-        """Whether work was admitted and has reached no guard. Safe from any thread."""
-        is_due = self._has_succeeded or 0 < self._last_byte_at < monotonic() - _TIME_TO_GUARD
-        is_open = not (self.is_guarded or self._has_failed)
-        return is_open and is_due and self._body.is_task(self.scope)
+        """Whether a task was admitted and has reached no guard so far. Safe from any thread."""
+        if self.is_guarded or self._is_objected_to or self._status >= 300:
+            return False
+        is_task = self._body.is_complete and self._body.is_task(self.scope)
+        return is_task and not is_error_response(self._answer_start or b"")
 
     def finish(self) -> None:
-        if self._has_succeeded and self.is_unguarded_work():
-            if self.entrance.may_wait and self._awaits_a_check():
-                self.entrance.may_wait = False
-                logger.error(
-                    "work began without passing the app's route or dependencies, so from now on "
-                    "only a caller that is known when the body is read can be exempt"
-                )
+        self.is_finished, self._carrier = True, None
+        self._is_objected_to &= self._answer_start is None  # it waited, and has got through
+        if self._answer_start is not None and self.is_unguarded_work():
+            if self._ahead is Ahead.ROUTING:
+                self.entrance.reaches_routes = False
             # An endpoint may answer just before the executor that it started begins.
             asyncio.get_running_loop().call_later(_TIME_TO_GUARD, self._count_if_unguarded)
         else:
@@ -203,39 +213,53 @@ class Admission:
         self.entrance.gate.point.open_requests.discard(self.is_unguarded_work)
         self._body.messages.clear()  # a task's context keeps us for as long as it runs
 
-    def _awaits_a_check(self) -> bool:
-        if self._ahead is Ahead.ROUTING:
-            return self.entrance.is_routed(self.scope)
-        return self._ahead is Ahead.DEPENDENCIES
-
-    def _objection(self, ticket: Ticket, *, may_wait: bool = False) -> Verdict | Refused | None:
-        decision = self.entrance.gate.decide(ticket.actors, ticket.doubt)
-        if decision is None and not ticket.has_too_many_claims:
+    def _objection(self, ticket: Ticket) -> Verdict | Refused | None:
+        self._is_objected_to = False  # first, so that no report made meanwhile leaves it out
+        objection = self.entrance.gate.decide(ticket.actors, ticket.doubt)
+        if objection is None and not ticket.has_too_many_claims:
             return None
+        self._is_objected_to = True
         self._body.keep_all()
-        if may_wait and self.entrance.may_wait and _could_be_waived(decision, ticket):
-            return None
-        is_halted = isinstance(decision, Verdict)
+        is_halted = isinstance(objection, Verdict)
         return (
-            identity.TooManyClaims() if ticket.has_too_many_claims and not is_halted else decision
+            identity.TooManyClaims() if ticket.has_too_many_claims and not is_halted else objection
         )
 
-    async def _intercept(self) -> None:
-        ticket = await self.ticket()
-        if self._objection(ticket) and self._body.is_complete:
-            is_final = not self._awaits_a_check() or self._objection(ticket, may_wait=True)
-            if is_final and await self._refuses(self._body.work(self.scope)):
-                raise _Abort
+    def _could_be_waived(self, objection: Verdict | Refused) -> bool:
+        """Whether the app may yet name the caller, and that could lift the objection."""
+        ticket, entrance = self._ticket, self.entrance
+        if ticket is None or not entrance.is_wrapped or not isinstance(objection, Verdict):
+            return isinstance(objection, Unavailable) and bool(ticket and ticket.doubt)
+        if ticket.actors.caller or ("user" in self.scope and not entrance.name_caller):
+            return False
+        is_for_anonymity = objection.actor == ANONYMOUS and objection.halt.actor != EVERYONE
+        return bool(objection.halt.exempt) or is_for_anonymity
+
+    async def _refuses_at_end(self) -> bool:
+        ticket = await self.ticket(anew=self._is_objected_to or self._ahead is Ahead.MIDDLEWARE)
+        if (objection := self._objection(ticket)) is None:
+            return False
+        may_wait = self._could_be_waived(objection)
+        if self._ahead is Ahead.ROUTING:  # middleware is reading it, and may be the agent itself
+            if self.entrance.reaches_routes:
+                may_wait = may_wait or self.is_routed(self.scope)
+            elif isinstance(objection, Verdict):
+                is_untried = self.entrance.reaches_routes is None
+                may_wait = may_wait and is_untried and self.is_routed(self.scope)
+        if may_wait and self._ahead in (Ahead.ROUTING, Ahead.DEPENDENCIES):
+            return False
+        return await self._refuses(self._body.work(self.scope))
 
     async def _refuse_unrouted(self) -> None:
         if self._objection(await self.ticket()):
             await self._body.read(self._receive)
-            if await self._refuses(self._body.work(self.scope)):
-                raise _Abort
+            await self._refuses(self._body.work(self.scope))
 
     async def _refuses(self, work: Work | None) -> bool:
         """Prepare the refusal of `work`. Judged anew, as a body can take any time to arrive."""
-        ticket, gate = self._ticket or await self.ticket(), self.entrance.gate
+        ticket, gate = await self.ticket(), self.entrance.gate
+        if work and work.is_unread:  # a fault in `actor=` must not refuse the app's uploads
+            ticket = ticket._replace(doubt=None)
         if work is None or (objection := self._objection(ticket)) is None:
             return False
         if isinstance(objection, Verdict):
@@ -244,13 +268,13 @@ class Admission:
             if ticket.doubt:
                 gate.warn_once("refusing tasks whose caller cannot be named: %s", ticket.doubt)
             objection = Unavailable()  # the cause names paths and hosts, and stays in the log
-        self._refusal, self._has_failed = response_for(work, objection), True
+        self._refusal = response_for(work, objection)
         return True
 
     async def _answer(self, send: Send) -> None:
-        refusal, self._refusal = self._refusal, None
+        refusal, self._refusal, self.is_guarded = self._refusal, None, True
         if refusal and not self._status:
-            status, body, headers = refusal
+            self._ahead, (status, body, headers) = Ahead.NOTHING, refusal
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
 
@@ -259,6 +283,8 @@ class Admission:
 entrances: WeakValueDictionary[int, Entrance] = WeakValueDictionary()
 #: One for each middleware that the request has passed, outermost first.
 current_admissions: ContextVar[tuple[Admission, ...]] = ContextVar(ADMISSION_KEY, default=())
+#: In what an app's lifespan starts, such as a worker that calls a handler: that app's entrance.
+current_lifespan: ContextVar[Entrance | None] = ContextVar("treeship_a2a.lifespan", default=None)
 
 
 def warn_if_credentials_went_unused(gate: Gate, ticket: Ticket, actors: Actors) -> None:
@@ -267,10 +293,3 @@ def warn_if_credentials_went_unused(gate: Gate, ticket: Ticket, actors: Actors) 
             "a request has an Authorization header but no authenticated caller, so a halt "
             "of that caller cannot bind it: pass actor= to HaltMiddleware"
         )
-
-
-def _could_be_waived(decision: Verdict | Unavailable | None, ticket: Ticket) -> bool:
-    if isinstance(decision, Verdict):
-        is_for_anonymity = decision.actor == ANONYMOUS and decision.halt.actor != EVERYONE
-        return bool(decision.halt.exempt) or is_for_anonymity
-    return ticket.doubt is not None

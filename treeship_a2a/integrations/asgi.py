@@ -13,6 +13,7 @@ from treeship_a2a.integrations.admission import (
     Ahead,
     Entrance,
     current_admissions,
+    current_lifespan,
     entrances,
 )
 from treeship_a2a.integrations.executor import at_handler, attach_guard
@@ -45,15 +46,18 @@ class HaltMiddleware:
         self.gate = Gate(workspace, agent=agent, strict=strict, work=work, stages=["admission"])
         self.gate.point.identifies_callers = actor is not None
         self._router = starlette_internals.router_behind(app)
-        self._entrance = Entrance(self.gate, actor, self._is_routed)
-        self._entrance.may_wait = starlette_internals.wrap_routing()
+        self._entrance = Entrance(self.gate, actor, starlette_internals.wrap_routing())
         self._has_searched = False
         entrances[id(self._entrance)] = self._entrance
         sdk_internals.wrap_handlers(at_handler)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self.app(scope, receive, partial(self._follow_lifespan, scope, send))
+            lifespan = current_lifespan.set(self._entrance)
+            try:
+                await self.app(scope, receive, partial(self._follow_lifespan, scope, send))
+            finally:
+                current_lifespan.reset(lifespan)
             return
         if not self._has_searched:
             self._search_for_handlers(scope)
@@ -68,6 +72,7 @@ class HaltMiddleware:
             self.gate.point.open_requests.add(admission.is_unguarded_work)
             onward = (self.app, scope, admission.receive, admission.send)
             if self._router:
+                admission.is_routed = partial(starlette_internals.has_route, self._router)
                 await admission.carry(*onward)
             else:
                 await admission.at_endpoint(Ahead.MIDDLEWARE, *onward)
@@ -93,6 +98,3 @@ class HaltMiddleware:
         for endpoint in starlette_internals.endpoints_under(self._router) if self._router else ():
             for handler in sdk_internals.handlers_behind(endpoint):
                 attach_guard(handler, self.gate)
-
-    def _is_routed(self, scope: Scope) -> bool:
-        return self._router is not None and starlette_internals.has_route(self._router, scope)

@@ -2,7 +2,12 @@
 
 from starlette.types import Message, Receive, Scope
 
-from treeship_a2a.integrations.protocol import MAX_BODY_BYTES, Work, classify, is_rest_work
+from treeship_a2a.integrations.protocol import (
+    MAX_BODY_BYTES,
+    Work,
+    classify,
+    looks_like_a_task,
+)
 
 #: How much is kept of a body that nothing objects to, so that a large upload costs no memory.
 _KEPT_WHILE_CLEAR = 1 << 20
@@ -22,6 +27,9 @@ class Body:
             self.messages.append(message)
         self.size += len(message.get("body", b""))
         self.is_complete = message["type"] == "http.request" and not message.get("more_body")
+
+    def outgrows_limit(self, message: Message) -> bool:
+        return self.size <= self.limit < self.size + len(message.get("body", b""))
 
     def keep_all(self) -> None:
         if self.size <= self.limit:
@@ -51,10 +59,8 @@ class Body:
 
     def is_task(self, scope: Scope) -> bool:
         """Whether it plainly starts work that runs. Cheap for the app's other requests."""
-        if is_rest_work(scope["path"]) or _is_compressed(scope) or b'"method"' in self._data():
-            work = self.work(scope)
-            return work is not None and work.runs
-        return False
+        work = self.work(scope) if looks_like_a_task(scope["path"], self._data()) else None
+        return work is not None and (work.is_task or self.size > self.limit)
 
     def _data(self) -> bytes:
         return b"".join([message.get("body", b"") for message in self.messages])

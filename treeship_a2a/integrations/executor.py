@@ -1,16 +1,19 @@
 """Guarding the executor of whichever request handler a request reaches."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from treeship_a2a.core.actors import Actors, uris_of
-from treeship_a2a.core.receipts import GUARD_STAGES
+from treeship_a2a.core.receipts import GUARD_STAGES, Verdict
 from treeship_a2a.gate.gate import Gate
 from treeship_a2a.integrations import sdk_internals as sdk
 from treeship_a2a.integrations.admission import (
     ADMISSION_KEY,
+    Admission,
     Ticket,
     current_admissions,
+    current_lifespan,
     entrances,
     warn_if_credentials_went_unused,
 )
@@ -56,20 +59,66 @@ def attach_guard(handler: Any, gate: Gate) -> bool:
     return any(guard.has_run for guard in guards)
 
 
-async def at_handler(handler: Any, call: Any, starts_task: bool) -> None:
+async def at_handler(handler: Any, call: Any, starts_task: bool) -> Any:
     admissions = current_admissions.get()
+    for admission in admissions if starts_task else ():
+        admission.is_guarded |= attach_guard(handler, admission.entrance.gate)
+    guards = [] if admissions else [*filter(None, map(_guard_on, sdk.executors_of(handler)))]
+    if not admissions and not guards:
+        # A gRPC server or a worker beside an app may be the first to call a handler.
+        serving = [
+            each for each in entrances.values() if each.is_serving and sdk.is_over_grpc(call)
+        ]
+        if entrance := current_lifespan.get() or next(reversed(serving), None):
+            attach_guard(handler, entrance.gate)
+        return call
+    tickets = await tickets_for(admissions, sdk.user_name_of(call))
+    if not starts_task:
+        await _refuse_push_config(subjects_for(tickets, call, *guards[:1]))
+    # Kept in the call's context, as a follow-up can see an older request's context variables.
+    if call is None or call.state.setdefault(ADMISSION_KEY, tickets) == tickets:
+        return call
+    return call.model_copy(update={"state": {**call.state, ADMISSION_KEY: tickets}})  # it is reused
+
+
+async def tickets_for(admissions: Iterable[Admission], user: str | None) -> list[Ticket]:
+    """A worker that one request started keeps its admission while it calls for other people."""
+    tickets = []
     for admission in admissions:
-        await admission.at_work()
-        if starts_task and attach_guard(handler, admission.entrance.gate):
-            admission.is_guarded = True
-    if not admissions and not any(map(_guard_on, sdk.executors_of(handler))):
-        # The gRPC server beside an app may be the first to call a handler that they share.
-        serving = [each for each in entrances.values() if each.is_serving]
-        if not serving or not sdk.is_over_grpc(call):
-            return
-        attach_guard(handler, serving[-1].gate)
-    if call is not None:  # kept here, as a follow-up can see an older request's context variables
-        call.state[ADMISSION_KEY] = [await admission.ticket() for admission in admissions]
+        ticket = await admission.ticket(anew=not admission.is_finished)
+        if admission.first_user not in (None, (user,)):
+            ticket = ticket._replace(actors=Actors(), doubt=None)
+        elif admission.first_user and admission.is_finished and not user:
+            ticket = ticket._replace(
+                actors=Actors((), ticket.actors.caller + ticket.actors.claimed)
+            )
+        admission.first_user = admission.first_user or (user,)
+        tickets.append(ticket)
+    return tickets
+
+
+def subjects_for(tickets: list[Ticket], call: Any, guard: "Guard | None" = None) -> list[Subject]:
+    """The work as each of its gates knows it: those that admitted it, and the guard's own."""
+    subjects = []
+    for ticket in tickets:
+        if entrance := entrances.get(ticket.entrance):
+            subjects.append(subject := _subject(entrance.gate, call, ticket))
+            warn_if_credentials_went_unused(entrance.gate, ticket, subject.actors)
+            # An exemption is weighed before the SDK has named its user.
+            entrance.gate.point.names_late |= (
+                bool(subject.actors.caller) and not ticket.actors.caller
+            )
+    if guard:
+        own = [*guard.explicit.values(), *([guard.latest] if guard.latest and not subjects else [])]
+        subjects += [_subject(gate, call, tickets[-1] if tickets else None) for gate in own]
+    return subjects
+
+
+async def _refuse_push_config(subjects: list[Subject]) -> None:
+    for gate, actors, *_ in subjects:
+        await gate.started()
+        if isinstance(decision := gate.decide(actors), Verdict):
+            raise await gate.refuse(decision, "admission")
 
 
 class Guard:
@@ -84,20 +133,19 @@ class Guard:
         self.latest: Gate | None = None
         self.has_run = False
 
-    async def execute(self, context: Any, event_queue: Any) -> None:
+    async def execute(self, context: Any, event_queue: Any, *more: Any, **keywords: Any) -> None:
         call, admissions, self.has_run = context.call_context, current_admissions.get(), True
         for admission in admissions:
             admission.is_guarded = True
         tickets: list[Ticket] | None = call.state.get(ADMISSION_KEY) if call else None
         if tickets is None:
             tickets = [await admission.ticket() for admission in admissions]
-        holders = [(entrances[t.entrance].gate, t) for t in tickets if t.entrance in entrances]
-        others = [*self.explicit.values(), *([self.latest] if self.latest and not holders else [])]
-        subjects = [_subject(gate, call, ticket) for gate, ticket in holders]
-        subjects += [_subject(gate, call, tickets[-1] if tickets else None) for gate in others]
-        if holders:
-            warn_if_credentials_went_unused(*holders[-1], subjects[len(holders) - 1].actors)
-        await supervise(subjects, self._executor, self._execute, context, event_queue)
+
+        def execute(context: Any, queue: Any) -> Any:
+            return self._execute(context, queue, *more, **keywords)
+
+        subjects = subjects_for(tickets, call, self)
+        await supervise(subjects, self._executor, execute, context, event_queue)
 
 
 def _guard_on(executor: Any) -> Guard | None:

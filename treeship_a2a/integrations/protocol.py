@@ -4,6 +4,7 @@ The shapes are those that every A2A client keeps. See docs/refusals.md.
 """
 
 import json
+import re
 import zlib
 from contextlib import suppress
 from hashlib import sha256
@@ -25,6 +26,10 @@ _A2A_WORK = {
     "tasks/pushNotificationConfig/set": "jsonrpc-0.3",
 }
 _TOOL_CALL = "tools/call"
+_TASK_METHOD = re.compile(
+    rb'"method"\s*:\s*"(Send(Streaming)?Message|message\\?/(send|stream)|tools\\?/call)"'
+)
+_GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 _HARMLESS = frozenset(
     {
         # A2A 1.0
@@ -72,8 +77,10 @@ class Work(NamedTuple):
     request_id: str | int | None = None
     stage: str = "admission"
     details: tuple[tuple[str, str], ...] = ()
-    #: Whether it goes on running, unlike the making of a push config.
-    runs: bool = True
+    #: Whether it is known to be a task or a tool call, and is not only refused in case.
+    is_task: bool = False
+    #: Whether its body could not be read, so that it may be anything.
+    is_unread: bool = False
 
 
 class Response(NamedTuple):
@@ -93,7 +100,7 @@ def classify(path: str, data: bytes | None, *, is_compressed: bool = False) -> W
     `data` is None for a body that was too large to keep.
     """
     is_rest, path = is_rest_work(path), path.rstrip("/\n")
-    unread = Work("rest" if is_rest else "jsonrpc")
+    unread = Work("rest" if is_rest else "jsonrpc", is_unread=not is_rest)
     if data is None:
         return unread
     try:
@@ -105,7 +112,7 @@ def classify(path: str, data: bytes | None, *, is_compressed: bool = False) -> W
     if is_rest:
         task_id = path.split("/")[-2] if path.endswith(_REST_WORK[-1]) else None
         binding = "rest-stream-0.3" if path.endswith("/v1/message:stream") else "rest"
-        return Work(binding, details=_details(data, document, task_id), runs=task_id is None)
+        return Work(binding, details=_details(data, document, task_id), is_task=task_id is None)
     for call in document if isinstance(document, list) else (document,):
         if isinstance(call, dict) and _starts_work(call):
             return _jsonrpc_work(call, data)
@@ -115,13 +122,34 @@ def classify(path: str, data: bytes | None, *, is_compressed: bool = False) -> W
 def _unpacked(data: bytes) -> bytes:
     """A body that is JSON under gzip or deflate, or that middleware has already unpacked."""
     with suppress(zlib.error):
-        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        unpacker = zlib.decompressobj(_GZIP_OR_DEFLATE)
         unpacked = unpacker.decompress(data, MAX_BODY_BYTES)
         data = unpacked if unpacker.eof and not unpacker.unused_data else data
     try:
         json.loads(data)
     except ValueError:
         raise ValueError("it may be packed in some other way") from None
+    return data
+
+
+def looks_like_a_task(path: str, start: bytes) -> bool:
+    """By the start of its body, and cheaply. This decides what is reported, not what is refused."""
+    is_rest = is_rest_work(path) and _REST_WORK[-1] not in path
+    return is_rest or _TASK_METHOD.search(_start_of(start)) is not None
+
+
+def is_error_response(start: bytes) -> bool:
+    """Whether an answer of HTTP 200 is a JSON-RPC error. One that is long is none."""
+    with suppress(ValueError, RecursionError):
+        event = _start_of(start).partition(b"\n\n")[0].partition(b"\r\n\r\n")[0]
+        document = json.loads(event[event.find(b"{") :])
+        return bool(document.get("error")) and "result" not in document
+    return False
+
+
+def _start_of(data: bytes) -> bytes:
+    with suppress(zlib.error):
+        return zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(data, 1 << 20)
     return data
 
 
@@ -142,9 +170,10 @@ def _jsonrpc_work(call: dict[str, Any], data: bytes) -> Work:
     details = _details(data, params)
     if method == _TOOL_CALL:
         tool = _text_in(params, "name")
-        return Work("jsonrpc", request_id, "tool", (*details, ("tool", tool)) if tool else details)
-    runs = "NotificationConfig" not in method
-    return Work(_A2A_WORK.get(method, "jsonrpc"), request_id, details=details, runs=runs)
+        details += (("tool", tool),) if tool else ()
+        return Work("jsonrpc", request_id, "tool", details, is_task=True)
+    is_task = method in _A2A_WORK and "NotificationConfig" not in method
+    return Work(_A2A_WORK.get(method, "jsonrpc"), request_id, details=details, is_task=is_task)
 
 
 def _details(data: bytes, params: Any, task_id: str | None = None) -> tuple[tuple[str, str], ...]:

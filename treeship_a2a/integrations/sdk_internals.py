@@ -4,19 +4,20 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 
 from treeship_a2a.core.text import format_time
 from treeship_a2a.errors import Refused
+from treeship_a2a.patching import for_each_subclass, patch
 
 logger = logging.getLogger("treeship_a2a")
 
 #: Takes a handler, the call's context, and whether the call starts a task.
-OnCall = Callable[[Any, Any, bool], Awaitable[None]]
+#: Returns the context to go on with.
+OnCall = Callable[[Any, Any, bool], Awaitable[Any]]
 
-_MARK = "_treeship_a2a_wrapper"
 _SEND, _STREAM = "on_message_send", "on_message_send_stream"
 #: What the SDK's own handlers call from both, even if the app took hold of those before we came.
 _SET_UPS = ("_setup_active_task", "_setup_message_execution")
@@ -33,43 +34,33 @@ def wrap_handlers(on_call: OnCall) -> None:
     except ImportError as error:
         logger.error("running tasks cannot be stopped with this a2a-sdk: %s", error)
         return
-
-    def on_subclass(cls: type, /, **keywords: Any) -> None:
-        super(RequestHandler, cls).__init_subclass__(**keywords)  # type: ignore[misc]
-        _wrap_class(cls, on_call)
-
-    RequestHandler.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment]
-    pending: list[type] = [*RequestHandler.__subclasses__()]
-    while pending:
-        _wrap_class(cls := pending.pop(0), on_call)
-        pending += cls.__subclasses__()
+    for_each_subclass(RequestHandler, partial(_wrap_handler_class, on_call))
 
 
-def _wrap_class(cls: type, on_call: OnCall) -> None:
+def _wrap_handler_class(on_call: OnCall, cls: type) -> None:
     has_set_up = any(hasattr(cls, name) for name in _SET_UPS)
     for name in (*_SET_UPS, _SEND, _STREAM, *_PUSH_CONFIGS):
         method: Any = getattr(cls, name, None)
-        if method is None or hasattr(method, _MARK) or hasattr(method, "__isabstractmethod__"):
-            continue
-        if has_set_up and name in (_SEND, _STREAM) and method.__module__.startswith("a2a."):
-            continue
-        wrapper = wraps(method)(_calling_first(on_call, method, name))
-        setattr(wrapper, _MARK, True)
-        setattr(cls, name, wrapper)
+        is_own = has_set_up and name in (_SEND, _STREAM) and method.__module__.startswith("a2a.")
+        if not is_own and not hasattr(method, "__isabstractmethod__"):
+            patch(cls, name, partial(_calling_first, on_call, name))
 
 
-def _calling_first(on_call: OnCall, method: Any, name: str) -> Callable[..., Any]:
-    def announce(handler: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        call = arguments[1] if len(arguments) > 1 else keywords.get("context")
-        return on_call(handler, call, name not in _PUSH_CONFIGS)
+def _calling_first(on_call: OnCall, name: str, method: Any) -> Callable[..., Any]:
+    async def call_method(handler: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        given = arguments[1] if len(arguments) > 1 else keywords.get("context")
+        call = await on_call(handler, given, name not in _PUSH_CONFIGS)
+        if len(arguments) > 1:
+            arguments[1] = call
+        elif call is not given:
+            keywords["context"] = call
+        return method(handler, *arguments, **keywords)
 
     async def calling(handler: Any, *arguments: Any, **keywords: Any) -> Any:
-        await announce(handler, arguments, keywords)
-        return await method(handler, *arguments, **keywords)
+        return await (await call_method(handler, [*arguments], keywords))
 
     async def streaming(handler: Any, *arguments: Any, **keywords: Any) -> AsyncIterator[Any]:
-        await announce(handler, arguments, keywords)
-        async with aclosing(method(handler, *arguments, **keywords)) as events:
+        async with aclosing(await call_method(handler, [*arguments], keywords)) as events:
             async for event in events:
                 yield event
 

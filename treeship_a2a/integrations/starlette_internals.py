@@ -7,7 +7,7 @@ do nothing for a request that passed no HaltMiddleware.
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import partial
 from inspect import isfunction
 from typing import Any
 
@@ -16,11 +16,11 @@ from starlette.routing import Match, Router
 from starlette.types import Receive, Scope, Send
 
 from treeship_a2a.integrations.admission import ADMISSION_KEY, Ahead
+from treeship_a2a.patching import patch
 
 logger = logging.getLogger("treeship_a2a")
 
 _MAX_LAYERS = 64
-_MARK = "_treeship_a2a_wrapper"
 #: In the scope: the route whose endpoint was last judged, as its class may call its base's.
 _JUDGED_AT = "treeship_a2a.route"
 
@@ -36,17 +36,13 @@ def wrap_routing() -> bool:
         targets.append((fastapi, "solve_dependencies", _judging_after_dependencies))
     is_whole = True
     for owner, name, wrap in targets:
-        if (original := getattr(owner, name, None)) is None:
+        if not patch(owner, name, wrap):
             is_whole = False
             logger.error(
                 "this Starlette or FastAPI has no `%s` where we expect it, so a caller that the "
                 "app authenticates late cannot be exempt: upgrade treeship-a2a",
                 name,
             )
-        elif not hasattr(original, _MARK):
-            wrapper = wraps(original)(wrap(original))
-            setattr(wrapper, _MARK, True)
-            setattr(owner, name, wrapper)
     return is_whole
 
 
@@ -54,10 +50,13 @@ def _judging_at_endpoint(handle: Any) -> Any:
     async def judging(route: Any, scope: Scope, receive: Receive, send: Send) -> None:
         app = partial(handle, route)
         admissions = scope.get(ADMISSION_KEY)
-        if admissions and scope.get(_JUDGED_AT) != id(route) and (ahead := _ahead_at(route)):
-            scope[_JUDGED_AT] = id(route)
+        if admissions and scope.get(_JUDGED_AT) != id(route):
+            scope[_JUDGED_AT], ahead = id(route), _ahead_at(route)
             for admission in reversed(admissions):
-                app = partial(admission.at_endpoint, ahead, app)
+                if isinstance(ahead, Router):
+                    admission.scope, admission.is_routed = scope, partial(has_route, ahead)
+                else:
+                    app = partial(admission.at_endpoint, ahead, app)
         await app(scope, receive, send)
 
     return judging
@@ -67,15 +66,16 @@ def _judging_after_dependencies(solve: Any) -> Any:
     async def judging(*arguments: Any, **keywords: Any) -> Any:
         solved = await solve(*arguments, **keywords)
         scope = getattr(keywords.get("request"), "scope", {})
+        ran_any = bool(getattr(keywords.get("dependant"), "dependencies", True))
         for admission in scope.get(ADMISSION_KEY, ()):
-            await admission.at_work(scope)
+            await admission.after_dependencies(scope, ran_any=ran_any)
         return solved
 
     return judging
 
 
-def _ahead_at(route: Any) -> Ahead | None:
-    """What may still authenticate a request at this route; None if another router follows."""
+def _ahead_at(route: Any) -> Ahead | Router:
+    """What may still authenticate a request at this route, or the router that follows."""
     if make_handler := getattr(type(route), "get_route_handler", None):
         # A route class of the app's own may never solve dependencies.
         is_standard = make_handler.__module__.startswith("fastapi.")
@@ -84,7 +84,7 @@ def _ahead_at(route: Any) -> Ahead | None:
     app = getattr(route, "app", None)
     if isfunction(app) and app.__module__ == routing.__name__:  # a plain function's endpoint
         return Ahead.NOTHING
-    return None if router_behind(app) else Ahead.MIDDLEWARE
+    return router_behind(app) or Ahead.MIDDLEWARE
 
 
 def router_behind(app: Any) -> Router | None:
