@@ -82,7 +82,7 @@ def check_versions(wheel, interpreters):
     declared = PROJECT["dependencies"] + EXTRAS["mcp"] + EXTRAS["postgres"]
     lowest = [requirement.replace(">=", "==") for requirement in declared]
     # The tests' own client is 1.x, so the lowest a2a-sdk serves and calls from its own processes.
-    old_sdk = fresh("lowest-sdk", wheel, *lowest)
+    old_sdk = fresh("lowest-sdk", wheel, *lowest, "a2a-sdk[grpc]")
     tools = [tool for tool in EXTRAS["test"] if not tool.startswith("google-adk")]
     python = fresh("lowest", wheel, *(r for r in lowest if not r.startswith("a2a-sdk")), *tools)
     test(python, "--ignore", "tests/test_adk.py", TESTS_OLD_SDK_PYTHON=str(old_sdk))

@@ -87,8 +87,7 @@ async def test_a_task_that_outlives_its_server_still_obeys(any_workspace, home, 
     await asyncio.to_thread(eventually, (effects / "job.2").exists)
     server.should_exit = True
     await serving
-    assert read_gates(any_workspace.reader) == ([], [])
-    await asyncio.to_thread(eventually, lambda: read_gates(any_workspace.reader)[0])
+    assert [gate["running"] for gate in read_gates(any_workspace.reader)[0]] == [1]
 
     (ship if source == "treeship" else any_workspace).halt("*")
     (receipt,) = await asyncio.to_thread(eventually, lambda: refusals(any_workspace))

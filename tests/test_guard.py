@@ -160,8 +160,8 @@ def test_a_running_task_obeys_each_of_two_middlewares(workspace, serve, effects,
     post(serve(host) + "/a", "thread a to_thread", returnImmediately=True)
     eventually((effects / "a.1").exists)
     workspace.halt(actor)
-    assert eventually(lambda: stages(workspace)) == ["running"]
     (effects / "a.go").touch()
+    assert eventually(lambda: stages(workspace)) == ["running"]
     eventually((effects / "a.halted").exists)
 
 

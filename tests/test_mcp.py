@@ -1,12 +1,16 @@
 """MCP tool calls, with the official client and server."""
 
+import asyncio
 import sys
 
+import anyio
 import mcp
 import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
 from support import mcp_server
+from support.commands import eventually
 from support.ledgers import refusals
+from support.traces import assert_grows, assert_still, halt
 
 from treeship_a2a import Halted, HaltMiddleware, refusal_from
 from treeship_a2a.tools.mcp import guard_session
@@ -20,7 +24,7 @@ async def test_an_http_server_behind_the_middleware(workspace, serve, effects, t
     app.add_middleware(HaltMiddleware)
     workspace.halt("*")
     async with Client(serve(app) + "/mcp", mode=mode) as client:
-        assert [tool.name for tool in (await client.list_tools()).tools] == ["touch"]
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["touch", "mark"]
         with pytest.raises(MCPError, match="halted") as plain:
             await client.call_tool("touch", {"name": "a"})
         guard_session(client, key=workspace.root_key, workspace=tmp_path / "own")
@@ -73,3 +77,46 @@ async def test_every_way_to_call_a_tool_is_guarded(workspace, effects, way):
             await calls[way]()
     assert [receipt.meta["tool"] for receipt in refusals(workspace)] == ["touch"]
     assert list(effects.iterdir()) == []
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_tool_call_in_progress_is_stopped(workspace, serve, effects, mode):
+    app = mcp_server.make_server(effects).streamable_http_app()
+    app.add_middleware(HaltMiddleware)
+    async with Client(serve(app) + "/mcp", mode=mode) as client:
+        call = asyncio.create_task(client.call_tool("mark", {"name": "a", "times": 10_000}))
+        await asyncio.to_thread(assert_grows, effects / "a")
+        state = await asyncio.to_thread(halt, workspace, "*")
+        assert (state["confirmed"], state["tasks"]["stopped"]) == (True, 1)
+        assert_still(effects / "a")
+        with pytest.raises(MCPError, match="All of its work has ended") as stopped:
+            await call
+        workspace.lift("*")
+        await client.call_tool("touch", {"name": "b"})
+    (receipt,) = refusals(workspace)
+    assert refusal_from(stopped.value).receipt_id == receipt.id
+    assert (receipt.meta["stage"], receipt.meta["tool"]) == ("running", "mark")
+    assert (effects / "b").exists()
+
+
+async def test_a_client_that_cancels_a_call_cuts_no_shield_short(workspace, serve, effects):
+    server = mcp_server.make_server(effects)
+
+    @server.tool()
+    async def tidy() -> str:
+        try:
+            (effects / "began").touch()
+            await anyio.sleep(600)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.2)
+                (effects / "tidied").touch()
+
+    app = server.streamable_http_app()
+    app.add_middleware(HaltMiddleware)
+    async with Client(serve(app) + "/mcp", mode="legacy") as client:
+        call = asyncio.create_task(client.call_tool("tidy"))
+        await asyncio.to_thread(eventually, (effects / "began").exists)
+        call.cancel()
+        await asyncio.to_thread(eventually, (effects / "tidied").exists)
+    assert refusals(workspace) == []

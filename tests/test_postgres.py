@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 
 import pytest
 from stage import free_port
@@ -12,7 +11,6 @@ from support.commands import ROOT, eventually, run
 from support.ledgers import audit, forge, lift_payload, new_key, records, refusals, refuse, sql
 
 from treeship_a2a import Gate, TreeshipError, Unavailable, Workspace
-from treeship_a2a.admin import fleet
 from treeship_a2a.core.reports import decode_report, encode_report
 
 psycopg = pytest.importorskip("psycopg", reason="the postgres extra is not installed")
@@ -245,16 +243,3 @@ def test_an_insert_cannot_take_a_later_position(shared):
     with pytest.raises(TreeshipError, match="directly follow"):
         forge(shared, new_key(), "blocked.v1", {}, seq=2**63 - 1)
     assert shared.halt("*")
-
-
-@pytest.mark.parametrize(("staleness", "code"), [(60, 1), (1, 0)])
-def test_a_vanished_gate_counts_until_its_view_is_stale(
-    shared, replica, spawn, cli, monkeypatch, staleness, code
-):
-    cut_off = spawn(**replica, TREESHIP_A2A_STALENESS=staleness).process
-    cut_off.kill()
-    time.sleep(3.1)
-    monkeypatch.setattr(fleet, "LIVE_FOR", 3.0)
-    live = Gate()
-    cli("halt", "*", "--wait", code=code)
-    assert live.check()

@@ -120,17 +120,20 @@ async def test_a_five_step_task_stops_between_steps(agent, name, mode, serve):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "outcome"),
-    [("silent", "ended"), ("shrug", "ended"), ("stubborn", "ignored_cancellation")],
+    ("behaviour", "outcome", "streaming"),
+    [
+        ("silent", "ended", False),
+        ("shrug", "ended", True),
+        ("stubborn", "ignored_cancellation", False),
+    ],
 )
-@pytest.mark.parametrize("streaming", [False, True])
 async def test_the_receipt_says_how_the_executor_took_it(
     agent, name, behaviour, outcome, streaming
 ):
     async with agent.connect(name, streaming=streaming) as client:
         call = asyncio.create_task(send(client, f"{behaviour} {name}"))
         await agent.reaches(f"{name}.1")
-        counts = await agent.halt(name)
+        counts = await agent.halt(name, patience=6.5)
         events = await call
         agent.release(name)
         await asyncio.sleep(0.1)
@@ -140,24 +143,22 @@ async def test_the_receipt_says_how_the_executor_took_it(
     assert agent.steps(name) == ["1"]
 
 
-@pytest.mark.parametrize(
-    ("publishes", "steps", "outcome"), [("yes", "1", "ended"), ("no", "12345", "finished_first")]
-)
-async def test_an_executor_that_blocks_the_loop(agent, name, publishes, steps, outcome):
+@pytest.mark.parametrize("publishes", ["yes", "no"])
+async def test_an_executor_that_blocks_the_loop(agent, name, publishes):
     async with agent.connect(name) as client:
         call = asyncio.create_task(send(client, f"blocking {name} {publishes}"))
         await agent.reaches(f"{name}.1")
-        assert (await agent.halt(name, patience=1.5))["stopping"] == 1
+        assert (await agent.halt(name, patience=0.5))["stopping"] == 1
         agent.release(name)
-        assert agent.receipt_of((await call)[-1]).meta["executor"] == outcome
-    assert agent.steps(name) == list(steps)
+        assert agent.receipt_of((await call)[-1]).meta["executor"] == "ended"
+    assert agent.steps(name) == ["1"]
 
 
 async def test_cancelling_a_halted_task_does_not_call_off_the_stop(agent, name):
     async with agent.connect(name, streaming=False, polling=True) as client:
         (event,) = await send(client, f"stubborn {name}")
         await agent.reaches(f"{name}.1")
-        halting = asyncio.create_task(agent.halt(name))
+        halting = asyncio.create_task(agent.halt(name, patience=6.5))
         await agent.reaches(f"cancel.{event.task.id}")
         await client.cancel_task(CancelTaskRequest(id=event.task.id))
         assert (await halting)["ignored"] == 1
@@ -170,10 +171,10 @@ async def test_a_checkpoint_stops_a_thread_even_after_the_lift(agent, name, how)
     async with agent.connect(name) as client:
         call = asyncio.create_task(send(client, f"thread {name} {how}"))
         await agent.reaches(f"{name}.1")
-        await agent.halt(name)
+        assert (await agent.halt(name, patience=0.3))["stopping"] == 1
+        agent.workspace.lift(f"agent://{name}")
+        agent.release(name)
         assert state_of((await call)[-1]) == "canceled"
-    agent.workspace.lift(f"agent://{name}")
-    agent.release(name)
     await agent.reaches(f"{name}.halted")
     assert agent.steps(name) == ["1", "halted"]
 

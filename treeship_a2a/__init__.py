@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from treeship_a2a.admin.workspace import Workspace as Workspace
+    from treeship_a2a.containment.owner import detached as detached
     from treeship_a2a.core.receipts import verify_receipt as verify_receipt
     from treeship_a2a.errors import Halted as Halted
     from treeship_a2a.errors import InvalidRecord as InvalidRecord
@@ -29,6 +30,7 @@ _MODULES = {
     "Workspace": "admin.workspace",
     "card_extension": "integrations.client",
     "checkpoint": "gate.tasks",
+    "detached": "containment.owner",
     "guard_client": "integrations.client",
     "guard_executor": "integrations.executor",
     "ready": "gate.gate",

@@ -14,7 +14,8 @@ Wrap = Callable[[Any], Any]
 def patch(holder: Any, name: str, wrap: Wrap) -> bool:
     """Wrap a class's or module's function, and say whether there is one by that name."""
     found = getattr_static(holder, name, None)
-    original = found.__func__ if isinstance(found, classmethod) else found
+    # Another's wrapper, as OpenTelemetry's, may work only when it is got through its class.
+    original = found.__func__ if isinstance(found, classmethod) else getattr(holder, name, None)
     if original is not None and not hasattr(original, _MARK):
         wrapper: Any = wraps(original)(wrap(original))
         setattr(wrapper, _MARK, True)
@@ -22,7 +23,7 @@ def patch(holder: Any, name: str, wrap: Wrap) -> bool:
     return original is not None
 
 
-def for_each_subclass(base: Any, action: Callable[[type], None]) -> None:
+def for_each_subclass(base: Any, action: Callable[[type], object]) -> None:
     """Do `action` to every subclass of `base`, present or to come, parents first."""
 
     def on_subclass(cls: type, /, **keywords: Any) -> None:

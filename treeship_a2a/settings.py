@@ -1,6 +1,7 @@
 """What arguments and the environment say. No other module reads the environment."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from treeship_a2a.errors import InvalidInput
 from treeship_a2a.files import stamp_of
 
 DEFAULT_STALENESS = 5.0
+#: Marks the processes that a task starts.
+TASK_VARIABLE = "TREESHIP_A2A_TASK"
 PathArgument = str | os.PathLike[str]
 
 
@@ -113,6 +116,22 @@ def host_name() -> str:
     from socket import gethostname  # slow to import for the hook
 
     return os.environ.get("TREESHIP_A2A_HOST") or gethostname()
+
+
+def process_space() -> str:
+    """The same text for two processes if, and only if, a pid means the same to both."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:  # not Linux, so no containers to tell apart
+        from socket import gethostname
+
+        return gethostname()
+
+
+def environment() -> Mapping[str, str]:
+    """What a new process inherits."""
+    return os.environ
 
 
 def directory_in(variable: str, default: str) -> Path:

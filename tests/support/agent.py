@@ -108,6 +108,16 @@ class Worker(AgentExecutor):
         else:
             await asyncio.get_running_loop().run_in_executor(None, work, context)
 
+    async def delegate(self, _name, _context, _updater, route):
+        """As `relay`, with a plain client of a2a-sdk 0.3."""
+        from a2a.client import ClientConfig, ClientFactory, create_text_message_object
+
+        url, text = route.split(maxsplit=1)
+        async with httpx.AsyncClient(verify=False, timeout=None) as pool:
+            client = ClientFactory(ClientConfig(httpx_client=pool)).create(make_card(url + "/"))
+            async for _ in client.send_message(create_text_message_object(content=text)):
+                pass
+
     async def relay(self, name, _context, _updater, route):
         """Pass the work on: `relay NAME URL <message for that agent>`."""
         from support.clients import connect, send

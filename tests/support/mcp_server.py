@@ -1,4 +1,5 @@
 import sys
+import time
 from pathlib import Path
 
 from mcp.server.mcpserver import MCPServer
@@ -10,6 +11,14 @@ def make_server(effects):
     @server.tool()
     def touch(name: str) -> str:
         (Path(effects) / name).touch()
+        return "done"
+
+    @server.tool()
+    def mark(name: str, times: int = 1) -> str:
+        for _ in range(times):
+            with (Path(effects) / name).open("a") as trace:
+                trace.write("x")
+            time.sleep(0.01)
         return "done"
 
     return server

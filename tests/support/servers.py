@@ -2,9 +2,10 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import psutil
 import uvicorn
 from stage import free_port, wait_for_port
 
@@ -54,8 +55,14 @@ def serve_in_process(
             wait_for_port(port, process)
             yield Served(f"http://127.0.0.1:{port}", process)
         finally:
+            children = []
+            with suppress(psutil.Error):
+                children = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
             try:
                 process.wait(10)
             except subprocess.TimeoutExpired:
                 process.kill()
+            for child in children:  # a pool's workers outlive a server that a signal ends
+                with suppress(psutil.Error):
+                    child.kill()

@@ -4,7 +4,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from treeship_a2a.admin.fleet import Report, await_gates, read_gates, recent_callers
+from treeship_a2a.admin.confirmation import await_gates, survivors_on
+from treeship_a2a.admin.fleet import Report, read_gates, recent_callers
 from treeship_a2a.admin.workspace import Workspace, how_to_end
 from treeship_a2a.errors import WorkspaceError
 from treeship_a2a.ledger.reader import Marker
@@ -31,6 +32,7 @@ def read_status(workspace: Workspace) -> dict[str, Any]:
         "session": session.session if session else None,
         "gates": live,
         "vanished": vanished,
+        "survivors": survivors_on(live + vanished),
         "callers": recent_callers(live + vanished),
     }
 

@@ -284,9 +284,9 @@ def _caveats(audit: Audit) -> Iterator[str]:
         yield f"{count(findings.summarised, 'refusal')} with no receipt, known only as a count"
     if findings.ignored_cancellations:
         tasks = count(findings.ignored_cancellations, "task")
-        yield f"that {tasks} stopped, where cancelling did not end the executor"
-    if findings.by_stage["running"]:
-        yield "that the threads and subprocesses of cancelled tasks ended"
+        yield f"that {tasks} stopped, where the receipt names survivors or the work finished first"
+    if findings.unaccounted:
+        yield f"that the threads and subprocesses of {count(findings.unaccounted, 'task')} ended"
     for what, number in findings.not_understood.items():
         yield f"the meaning of {count(number, 'record')}, chained and signed: {what}"
     for recovery in audit.recoveries:

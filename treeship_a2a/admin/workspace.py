@@ -10,7 +10,7 @@ from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
-from treeship_a2a.admin.fleet import BRIEF_WAIT, await_gates
+from treeship_a2a.admin.confirmation import BRIEF_WAIT, await_gates
 from treeship_a2a.core.actors import EVERYONE, parse_exemption, parse_target
 from treeship_a2a.core.ed25519 import format_public_key
 from treeship_a2a.core.halts import LEDGER, SCOPES, Halt, HaltSet, halt_from_record

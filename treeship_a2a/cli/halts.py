@@ -1,4 +1,4 @@
-"""`halt`, `resume` and `status`."""
+"""`halt`, `resume`, `status` and `gates`."""
 
 import os
 from collections.abc import Iterator
@@ -7,17 +7,18 @@ from typing import Any
 
 import click
 
-from treeship_a2a.admin.fleet import BRIEF_WAIT, Report
+from treeship_a2a.admin.confirmation import BRIEF_WAIT
+from treeship_a2a.admin.fleet import Report, forget_gates
 from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
-from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked
+from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked, shared_options
 from treeship_a2a.core.actors import EVERYONE
 from treeship_a2a.core.halts import SCOPES
-from treeship_a2a.core.reports import SHOWN_FOR
 from treeship_a2a.core.text import count
 from treeship_a2a.errors import InvalidInput, NoRight, NoWorkspace, WorkspaceError
 from treeship_a2a.sources.demerzel import marker_path
 
 _LONG_WAIT = 10.0
+_SURVIVORS_SHOWN = 50
 _EXEMPT = "--exempt-agents"
 #: Words typed after `halt` by someone who wants another command.
 _MEANT = {"lift": "halt --lift ACTOR", "ls": "halt list", "resume": "resume", "status": "status"}
@@ -44,7 +45,7 @@ def _wait_options(function: Command) -> Command:
             metavar="N",
             help="As --wait, and at least N hosts must confirm.",
         ),
-        click.option("--wait", is_flag=True, help="Exit 1 unless there are gates and all confirm."),
+        click.option("--wait", is_flag=True, help="Exit 1 unless all covered work has ended."),
     ):
         function = option(function)
     return function
@@ -109,6 +110,26 @@ def status(invocation: Invocation) -> None:
     state = read_status(invocation.open())
     invocation.report(state, _status_lines(state))
     _fail_on_outage(invocation, state)
+
+
+@click.group()
+@shared_options
+def gates(**_: object) -> None:
+    """The list of gates that `status` shows and a halt waits for."""
+
+
+@gates.command()
+@click.argument("host")
+@invoked
+def forget(invocation: Invocation, host: str) -> None:
+    """Drop HOST's silent gates, once you know that they are gone.
+
+    Until then, each keeps a halt from being confirmed, as it may be cut off and working.
+    """
+    forgotten = forget_gates(invocation.open().reader, host)
+    heading = f"forgot {count(len(forgotten), 'silent gate')} on {host}"
+    lines = [f"  pid {gate['pid']}, silent for {gate['age']:.0f} s" for gate in forgotten]
+    invocation.report({"forgotten": forgotten}, [heading, *lines])
 
 
 def _waiting(options: dict[str, Any]) -> dict[str, Any]:
@@ -177,7 +198,9 @@ def _finish(invocation: Invocation, result: Report, lines: list[str], *, require
         )
     invocation.report(result, lines + [f"warning: {each}" for each in result["warnings"]])
     if required and state and not state["confirmed"]:
-        invocation.fail("the order stands, but it is not confirmed by every gate expected")
+        has_survivors = any(each["kind"] != "gate" for each in state["survivors"])
+        doubt = "some work has not ended" if has_survivors else "not by every gate expected"
+        invocation.fail(f"the order stands, but it is not confirmed: {doubt}")
 
 
 def _list(invocation: Invocation) -> None:
@@ -238,8 +261,24 @@ def _enforcement_lines(state: Report, verb: str) -> Iterator[str]:
                 parts.append(f"{count(number, 'running task')} {label}")
         yield f"  {host}: {', '.join(parts)}"
     for gate in state["vanished"]:
-        yield f"  {gate['host']}: pid {gate['pid']} vanished {gate['age']:.0f} s ago"
+        yield f"  {gate['host']}: pid {gate['pid']} {_fate_of(gate)}"
+    yield from _survivor_lines(state["survivors"])
     yield from (f"note: {note}" for note in state["notes"])
+
+
+def _fate_of(vanished: Report) -> str:
+    return "has died" if vanished["dead"] else f"VANISHED {vanished['age']:.0f} s ago"
+
+
+def _survivor_lines(survivors: list[Report]) -> Iterator[str]:
+    if survivors:
+        yield "survivors, which may still be working:"
+    for each in survivors[:_SURVIVORS_SHOWN]:
+        task = f"task {each['task_id']}, " if each["task_id"] else ""
+        yield f"  {each['host']} pid {each['pid']}: {task}{each['kind']}: {each['what']}"
+        yield f"    {each['advice']}"
+    if len(survivors) > _SURVIVORS_SHOWN:
+        yield f"  and {len(survivors) - _SURVIVORS_SHOWN} more: see --format json"
 
 
 def _status_lines(state: Report) -> Iterator[str]:
@@ -259,10 +298,8 @@ def _status_lines(state: Report) -> Iterator[str]:
             if cause:
                 yield f"    {label}: {cause}"
     for gate in state["vanished"]:
-        yield (
-            f"  {gate['host']} pid {gate['pid']}: VANISHED {gate['age']:.0f} s ago "
-            f"(shown for {SHOWN_FOR / 60:.0f} minutes)"
-        )
+        yield f"  {gate['host']} pid {gate['pid']}: {_fate_of(gate)}"
+    yield from _survivor_lines(state["survivors"])
     if state["callers"]:
         yield from ("", "recent callers")
     for caller in state["callers"]:

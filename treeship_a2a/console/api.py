@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from treeship_a2a.admin.fleet import BRIEF_WAIT
+from treeship_a2a.admin.confirmation import BRIEF_WAIT
 from treeship_a2a.admin.history import inspect_record, latest_refusals
 from treeship_a2a.admin.keys import own_key
 from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
@@ -95,7 +95,7 @@ def _visible(call: Call, result: Document) -> Document:
 
 def _gates(call: Call) -> Document:
     status = read_status(call.workspace)
-    return {name: status[name] for name in ("gates", "vanished", "callers", "outage")}
+    return {name: status[name] for name in ("gates", "vanished", "survivors", "callers", "outage")}
 
 
 def _receipts(call: Call) -> Document:

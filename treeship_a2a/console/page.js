@@ -85,20 +85,21 @@ async function giveOrder(verb, terms) {
     const result = await (await request(verb, options)).json();
     const effect = result.enforcement ?? { confirmed: true };
     const lines = [...describeEffect(verb, effect), ...(result.still_halted_by ?? []).map((other) => `Still halted by ${other.actor ?? other.halt}.`)];
-    show(effect.confirmed && !effect.tasks?.ignored ? "good" : "warn", `${verb === "halt" ? "Halt" : "Lift"} of ${nameOf(result.actor)} recorded.`, lines);
+    show(effect.confirmed ? "good" : "warn", `${verb === "halt" ? "Halt" : "Lift"} of ${nameOf(result.actor)} recorded.`, lines);
   } catch (error) {
     show("bad", error.definite ? `The ${verb} was NOT given.` : `The ${verb} may NOT have been given.`, [error.message]);
   }
   outcome.scrollIntoView({ block: "nearest" });
 }
 
-function describeEffect(verb, { enforcing, lagging, tasks, notes = [] }) {
+function describeEffect(verb, { enforcing, lagging, tasks, survivors = [], notes = [] }) {
   if (!tasks) return [];
   return [
     `${plural(enforcing, "gate")} confirmed, ${lagging} lagging.`,
     verb === "halt" && `${plural(tasks.stopped, "running task")} stopped.`,
     tasks.stopping > 0 && `${plural(tasks.stopping, "task")} still stopping.`,
     tasks.ignored > 0 && `${plural(tasks.ignored, "task")} NOT stopped.`,
+    ...survivors.slice(0, 20).map((each) => `Survivor on ${each.host}${each.task_id ? `, task ${each.task_id}` : ""}: ${each.kind}, ${each.what}; ${each.advice}.`),
     ...notes.map((note) => `Note: ${note}.`),
   ].filter(Boolean);
 }

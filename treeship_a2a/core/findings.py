@@ -24,6 +24,8 @@ class Findings:
     def __init__(self) -> None:
         self.timeline: list[dict[str, Any]] = []
         self.refusals = self.summarised = self.vouched = self.ignored_cancellations = 0
+        #: Stopped tasks whose receipts do not say what became of their threads and processes.
+        self.unaccounted = 0
         self.by_actor: Counter[tuple[str, str, str]] = Counter()
         self.by_stage: Counter[str] = Counter()
         self.by_halt: Counter[str] = Counter()
@@ -78,6 +80,8 @@ class Findings:
             )
         if case.executor not in (None, "ended"):
             self.ignored_cancellations += refusals
+        if stage == "running" and case.contained is None:
+            self.unaccounted += refusals
 
     def note_unknown(self, what: str) -> None:
         _count(self.not_understood, what[:80], 1)

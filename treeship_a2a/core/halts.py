@@ -145,6 +145,13 @@ class HaltSet:
                 return halt, *principal(actors)
         return None
 
+    def matching(self, actors: Actors, work: str, now: float) -> list[Halt]:
+        """Every halt that stops `work` for these actors."""
+        names = (*actors.caller, *actors.claimed, *actors.service)
+        keys = map(canonical, names if actors.caller else (*names, ANONYMOUS))
+        halts = [halt for key in keys for halt in self._at_or_above(key)] + self._everyone
+        return [halt for halt in dict.fromkeys(halts) if _holds(halt, actors, work, now)]
+
     def _at_or_above(self, key: str) -> Iterator[Halt]:
         """The halts of this actor and of each prefix above it, most specific first."""
         yield from self._by_target.get(key, ())

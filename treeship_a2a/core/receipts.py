@@ -19,7 +19,7 @@ MAX_COMMIT, VOUCHES = 512, "vouches"
 _DESCRIPTIONS = {
     "admission": "A request was refused before it reached the agent.",
     "receipt": "A task was rejected before its executor started.",
-    "running": "A running task was cancelled. Its threads and subprocesses may have gone on.",
+    "running": "A running task was told to stop. This record says what ended and what survived.",
     "dispatch": "A task was not sent to another agent.",
     "tool": "A tool call was refused.",
     "check": "Work that asked for permission was refused.",

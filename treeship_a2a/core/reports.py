@@ -6,13 +6,17 @@ from typing import Any
 
 from treeship_a2a.core.ed25519 import SIGNATURE_SIZE, SigningKey, is_signed_by
 from treeship_a2a.core.keys import Keyring
+from treeship_a2a.core.text import text_or_none
 from treeship_a2a.errors import InvalidRecord
 
-#: Seconds between reports when nothing changes, after which a gate counts as vanished, and
-#: after which it is no longer shown.
-HEARTBEAT = 2.0
-LIVE_FOR = 7.0
-SHOWN_FOR = 300.0
+#: Seconds between reports when nothing changes, and after which a gate counts as vanished.
+HEARTBEAT, LIVE_FOR = 2.0, 7.0
+#: Seconds for which work that cannot be seen is taken to go on.
+PRESUMED_WORKING_FOR = 86_400.0
+#: What has become of the tasks that a halt covers. Those `ignored` have survivors.
+OUTCOMES = ("stopping", "stopped", "ignored")
+#: The kind of survivor that reached no guard.
+UNGUARDED = "unguarded work"
 
 #: Keeps a report's signature from ever passing for a record's.
 _DOMAIN = b"treeship-a2a/gate-report/v1\n"
@@ -63,9 +67,17 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
             for caller in report["callers"]
         ]
         report["tasks"] = {
-            halt: {name: int(counts[name]) for name in ("stopping", "stopped", "ignored")}
+            halt: {name: int(counts[name]) for name in OUTCOMES}
             for halt, counts in report["tasks"].items()
         }
+        report["accounts_for_work"] = "survivors" in sent
+        report["survivors"] = [
+            {"task_id": text_or_none(each["task_id"]), "halts": [*map(str, each["halts"])]}
+            | {name: str(each[name]) for name in ("kind", "what")}
+            for each in sent.get("survivors", ())
+        ]
+        report["leaving"], report["family"] = bool(sent.get("leaving")), int(sent.get("family", 0))
+        report["process_space"] = text_or_none(sent.get("process_space"))
         key = keyring.keys.get(report["key_id"])
         report["verified"] = bool(
             key

@@ -24,6 +24,7 @@ class Case(NamedTuple):
     service: Any
     executor: Any
     unsigned: Any
+    contained: Any
 
 
 #: A record's timestamp, position and id. Plain, as a worker sends back one or two for each case.

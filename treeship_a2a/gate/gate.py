@@ -55,6 +55,8 @@ class Gate:
         self.service = uris_of(settings.own_actor(agent))
         self.strict = settings.is_strict(strict)
         self.work = work
+        #: Whether a stop fences and ends what its tasks own.
+        self.contains = True
         self.point = Point(
             next(iter(self.service), None), work, self.strict, {*stages} or {"check"}
         )
@@ -170,6 +172,11 @@ def ready() -> bool:
     """
     live = [monitor for monitor in list(monitors.values()) if monitor.reporter.points]
     return bool(live) and not any(monitor.look().outage for monitor in live)
+
+
+def runs_of(task_id: str) -> list[Run]:
+    rosters = [monitor.roster for monitor in list(monitors.values())]
+    return [run for roster in rosters for run in roster.runs.copy() if run.task_id == task_id]
 
 
 def root_key(workspace: PathArgument | None) -> str:

@@ -17,12 +17,14 @@ from time import monotonic
 from typing import NamedTuple
 from weakref import WeakSet
 
+from treeship_a2a.containment.owner import detached
 from treeship_a2a.core.halts import LEDGER
 from treeship_a2a.errors import TreeshipError
 from treeship_a2a.gate.recorder import Recorder, totals
 from treeship_a2a.gate.reporter import Point, Reporter
+from treeship_a2a.gate.roster import Roster
 from treeship_a2a.gate.snapshot import Snapshot, Sources
-from treeship_a2a.gate.tasks import Roster, Run
+from treeship_a2a.gate.tasks import Run
 from treeship_a2a.ledger.creation import create_if_local
 from treeship_a2a.ledger.reader import REUSE_WINDOW
 from treeship_a2a.ledger.writer import Writer
@@ -83,12 +85,13 @@ class Monitor:
         self.look()
         duties = (self._tend_tasks, self._tend_treeship, self._tend_ledger, self._record)
         for (name, wake), duty in zip(self._wake.items(), duties, strict=True):
-            Thread(None, self._repeat, f"treeship-{name}", (duty, wake), daemon=True).start()
+            with detached():
+                Thread(None, self._repeat, f"treeship-{name}", (duty, wake), daemon=True).start()
 
     def look(self) -> Snapshot:
         """Read the local sources, and publish what has changed. Never waits on a network."""
         sources = self.sources
-        with self._lock:
+        with detached(), self._lock:  # a stopped task may be the one that looks
             now = monotonic()
             for source in sources.files:
                 sources.poll(source)
@@ -236,7 +239,11 @@ class Monitor:
         """Do all that may wait for the ledger: poll a remote one, mend a loss, and report."""
         source, began = self.sources.ledger, monotonic()
         if self.is_closed:
-            self.reporter.sign_off()
+            if self.roster.runs:  # the process is exiting, and its tasks' processes may not
+                self.reporter.ask_to_sign_off()
+                self._report()
+            else:
+                self.reporter.sign_off()
             if source.reader and source.is_remote:
                 source.reader.ledger.close()
             self._has_left.set()
@@ -250,8 +257,10 @@ class Monitor:
             if self.sources.poll(source):
                 self.ledger_read_at, self._poll_due = began, began + _REMOTE_POLL
             self._publish(LEDGER, began)
-        rest = _TICK / 5 if len(self._unapplied) > 1 or self.roster.is_stopping() else _REST
+        is_behind, reporting_began = len(self._unapplied) > 1, monotonic()
         self._report()
+        brisk = max(_TICK / 5, 4 * (monotonic() - reporting_began))
+        rest = min(brisk, _REST) if is_behind or self.roster.is_stopping else _REST
         if source.reader and source.reader.follower.has_lost_records():
             self._record_loss()
         if not remote:
@@ -261,16 +270,20 @@ class Monitor:
         return 0 if remote else rest
 
     def _report(self) -> None:
+        # Taken before the account, so that the account includes every task that it stopped.
+        applied = self._unapplied[0]
+        points = self.reporter.listed_points() if applied.halts.all else []
+        unguarded = [work for point in points for work in point.unguarded_work()]
+        account = self.roster.account(applied.halts, unguarded)
         if not self.sources.ledger.reader or self._awaits_first_answer():
             self.reporter.sign_off()  # there is nowhere to report
             return
         self.reporter.publish(
             staleness=self.setup.staleness if self.sources.ledger.is_remote else 0.0,
-            # Read before the counts, so that they include every task this order stopped.
-            last_order=self._unapplied[0].last_order,
+            last_order=applied.last_order,
             receipts_failing=self.recorder.failure,
-            running=len(self.roster.runs),
-            tasks=self.roster.outcomes(),
+            has_work=bool(self.roster.runs),
+            **account,
         )
 
     def _record_loss(self) -> None:

@@ -12,24 +12,32 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
+from treeship_a2a.containment.processes import family_of
 from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.halts import principal
 from treeship_a2a.core.receipts import GUARD_STAGES
-from treeship_a2a.core.reports import HEARTBEAT, encode_report
+from treeship_a2a.core.reports import HEARTBEAT, PRESUMED_WORKING_FOR, encode_report
 from treeship_a2a.core.text import clip, format_time, printable
 from treeship_a2a.errors import TreeshipError
+from treeship_a2a.gate.tasks import Unguarded
 from treeship_a2a.ledger.writer import Writer, new_id
+from treeship_a2a.settings import process_space
 
 logger = logging.getLogger("treeship_a2a")
 
 #: Callers kept of each kind of trust, so that claims cannot push out authenticated ones.
 CALLERS_KEPT = 50
 _POINTS_REPORTED = 100
+_UNGUARDED_CALLERS = 1000
+#: Seconds that an open request may take to reach a guard before it counts against coverage.
+_TIME_TO_GUARD = 0.5
 #: Seconds between reports that only new callers prompt.
 _CALLERS_DELAY = 0.5
 #: Seconds that a process has to exit after signing off. If it is still there, it reports again.
 _TIME_TO_EXIT = 0.5
+#: The same for one that still had work, and so goes on reporting.
+_TIME_TO_LEAVE = 5.0
 
 
 @dataclass(eq=False)
@@ -45,12 +53,30 @@ class Point:
     names_late: bool = False
     #: Who has asked since the reporter last took them in.
     seen: deque[Actors] = field(default_factory=lambda: deque(maxlen=512))
-    #: How many requests started work that reached no guard, and a test for each open one.
+    #: How many requests started work that reached no guard, and for each open one a test,
+    #: with the time at which it came.
     unguarded: int = 0
-    open_requests: set[Callable[[], bool]] = field(default_factory=set)
+    open_requests: dict[Callable[[], Unguarded | None], float] = field(default_factory=dict)
+    #: For each caller, the last such work that may go on, and when it was answered.
+    left_going: dict[Actors | None, tuple[Unguarded, float]] = field(default_factory=dict)
+
+    def note_unguarded(self, left_going: Unguarded | None) -> None:
+        self.unguarded += 1
+        if left_going:
+            if len(self.left_going) >= _UNGUARDED_CALLERS:
+                left_going = left_going._replace(actors=None)
+            self.left_going[left_going.actors] = left_going, time.monotonic()
+
+    def unguarded_work(self) -> list[Unguarded]:
+        since = time.monotonic() - PRESUMED_WORKING_FOR
+        earlier = [work for work, at in self.left_going.copy().values() if at > since]
+        return earlier + [work for test in self.open_requests.copy() if (work := test())]
 
     def describe(self) -> dict[str, Any]:
-        unguarded = self.unguarded + sum(is_one() for is_one in self.open_requests.copy())
+        since, requests = time.monotonic() - _TIME_TO_GUARD, self.open_requests.copy()
+        unguarded = self.unguarded + sum(
+            bool(test()) for test in requests if requests[test] < since
+        )
         return {
             "agent": self.agent,
             "work": self.work,
@@ -71,11 +97,12 @@ class Reporter:
         self._outage: str | None = None
         self._has_new_caller = self._is_failing = self._has_told_unchecked = False
         self._reported: dict[str, Any] | None = None
-        self._reported_at = self._away_until = 0.0
+        self._reported_at = self._away_until = self._leaving_until = 0.0
         self._signed_off = threading.Event()
 
     def enlist(self, point: Point) -> None:
-        self.points[id(point)], self._away_until = point, 0.0
+        self.points[id(point)] = point
+        self._away_until = self._leaving_until = 0.0
 
     def listed_points(self) -> list[Point]:
         return [point for reference in self.points.valuerefs() if (point := reference())]
@@ -117,8 +144,9 @@ class Reporter:
         self._callers = callers
 
     def ask_to_sign_off(self) -> threading.Event:
-        """The event is set once the next `publish` has withdrawn the report instead."""
+        """The event is set once the next `publish` has withdrawn the report, or said `leaving`."""
         self._signed_off, self._away_until = threading.Event(), time.monotonic() + 2 * _TIME_TO_EXIT
+        self._leaving_until = time.monotonic() + _TIME_TO_LEAVE
         return self._signed_off
 
     def sign_off(self) -> None:
@@ -129,13 +157,16 @@ class Reporter:
             self._away_until = min(self._away_until, time.monotonic() + _TIME_TO_EXIT)
         self._signed_off.set()
 
-    def publish(self, running: int, **state: Any) -> None:
+    def publish(self, running: int, *, has_work: bool, **state: Any) -> None:
         """Report if `state` has changed or a heartbeat is due. `running` changes too often."""
-        if time.monotonic() < self._away_until:
+        if time.monotonic() < self._away_until and not has_work:
             self.sign_off()
             return
-        state |= {"outage": self._outage, **_summed_up(self.listed_points())}
-        due = self._reported_at + (_CALLERS_DELAY if self._has_new_caller else HEARTBEAT)
+        # With work in hand it cannot sign off, but says that its silence will mean its exit.
+        signed_off, is_leaving = self._signed_off, time.monotonic() < self._leaving_until
+        state |= {"outage": self._outage, "leaving": is_leaving, **_summed_up(self.listed_points())}
+        rest = 0 if is_leaving else _CALLERS_DELAY if self._has_new_caller else HEARTBEAT
+        due = self._reported_at + rest
         if state == self._reported and time.monotonic() < due:
             return
         self._reported, self._reported_at, self._has_new_caller = state, time.monotonic(), False
@@ -144,6 +175,8 @@ class Reporter:
             "id": self._id,
             "host": self._host,
             "pid": os.getpid(),
+            "process_space": process_space(),
+            "family": family_of(os.getpid()),
             "running": running,
             "callers": [
                 {"actor": actor, "trust": trust, "last_seen": format_time(at, "seconds")}
@@ -161,6 +194,8 @@ class Reporter:
             self._is_failing = True
         else:
             self._is_failing = False
+        if is_leaving:
+            signed_off.set()
 
 
 def _summed_up(points: list[Point]) -> dict[str, Any]:

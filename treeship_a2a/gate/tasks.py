@@ -1,21 +1,20 @@
-"""Running tasks, and stopping those that a new halt covers."""
+"""Running tasks, as a gate knows them."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Awaitable, Iterable
-from contextlib import suppress
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
+from treeship_a2a.containment import reaper
+from treeship_a2a.containment.fence import put_up
+from treeship_a2a.containment.owner import THREAD, Owner, current_hold, detached
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.errors import Halted
-from treeship_a2a.gate.snapshot import Decision, Snapshot
+from treeship_a2a.gate.snapshot import Decision
 
 #: Where an executor's context keeps its run, for threads that inherit no context variables.
 RUN_ATTRIBUTE = "_treeship_a2a_run"
-_HALTS_REPORTED = 32
 
 
 class Judge(Protocol):
@@ -28,113 +27,81 @@ class Judge(Protocol):
     def refuse(self, verdict: Verdict, stage: str, **details: Any) -> Awaitable[Halted]: ...
 
 
+class Listing(Protocol):
+    runs: set["Run"]
+
+
 class Duty(NamedTuple):
     """One gate's hold on a run. Several gates may guard a task, each knowing other actors."""
 
     gate: Judge
     actors: Actors
-    roster: "Roster"
+    roster: Listing
     #: The serial of the snapshot on which it began.
     since: int
 
 
-class Run:
-    """One call of an executor. Once stopped it stays stopped, even if the halt is lifted."""
+class Unguarded(NamedTuple):
+    """Work that was admitted, reached no guard, and may be going on."""
 
-    __slots__ = ("duties", "interrupted", "started_at", "stopped_by", "task", "wake")
+    #: None for the work of more callers than are told apart.
+    actors: Actors | None
+    work: str
+    task_id: str | None
+    what: str
 
-    def __init__(self) -> None:
-        self.duties: tuple[Duty, ...] = ()
+
+class Run(Owner):
+    """One call of an executor, and all that it starts. Once stopped, a lift does not revive it."""
+
+    duties: tuple[Duty, ...] = ()
+    #: The halt that stopped it. There is none if the agent that delegated it did.
+    stopped_by: tuple[Duty, Verdict] | None = None
+    #: Called on its event loop, once it is stopped.
+    on_stop: Callable[[], None] | None = None
+    #: Its executor may return and leave the task open, to work that it has started.
+    has_begun = has_returned = False
+    #: Whether its stop has been seen through, so that all that remains is a survivor.
+    is_settled = False
+
+    def __init__(self, task_id: str | None, conversation: object, *, contains: bool) -> None:
+        super().__init__(conversation, contains=contains)
+        self.task_id = task_id
         self.started_at = time.time()
-        self.stopped_by: tuple[Duty, Verdict] | None = None
-        #: The executor's own task, until the halt has been raised in it.
-        self.task: asyncio.Task[None] | None = None
-        #: Whether the executor has been told of the halt.
-        self.interrupted = False
-        #: Resolved when the executor ends or a halt stops it.
-        self.wake: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.loop = asyncio.get_running_loop()
 
     @property
     def is_listed(self) -> bool:
         return any(self in duty.roster.runs for duty in self.duties)
 
-    def unlist(self, *, ended: bool | None = None) -> None:
-        """For a run that a halt stopped, say whether its executor really `ended`."""
+    def unlist(self) -> None:
+        self.on_stop = None
         for duty in self.duties:
-            duty.roster.remove(self, ended)
+            duty.roster.runs.discard(self)
 
-    def rouse(self, _: object = None) -> None:
-        if not self.wake.done():
-            self.wake.set_result(None)
-
-    def cancel_once(self) -> None:
-        """Cancel the executor, unless the halt has reached it and it is cleaning up."""
-        task, self.task = self.task, None
-        if task and task.cancel():
-            self.interrupted = True
-
-    def note_raising(self) -> None:
-        """The halt is about to be raised in the calling code, which may be a helper or a thread."""
-        self.interrupted = True
-        with suppress(RuntimeError):  # a thread has no task
-            if self.task is asyncio.current_task():
-                self.task = None
+    def unlist_unless_anything_lives(self) -> None:
+        if self.mark:
+            reaper.watch([self])
+        elif not self.holds or not self.has_anything():
+            self.unlist()
 
 
-current_run: ContextVar[Run | None] = ContextVar("treeship_a2a.run", default=None)
-
-
-class Roster:
-    """The runs that one monitor watches."""
-
-    def __init__(self) -> None:
-        self.runs: set[Run] = set()
-        self._lock = threading.Lock()
-        self._outcomes: dict[str, dict[str, int]] = {}
-
-    def apply(self, earlier: Snapshot, later: Snapshot) -> None:
-        """Stop the runs that began before `later`, and that one of its new halts covers."""
-        if runs := [run for run in self.runs.copy() if not run.stopped_by]:
-            judge = later.news_since(earlier)
-            _stop(
-                (run, duty, verdict)
-                for run in runs
-                for duty in run.duties
-                if duty.roster is self and duty.since < later.serial
-                if (verdict := judge(duty.actors, duty.gate.work, run.started_at))
-            )
-
-    def remove(self, run: Run, ended: bool | None) -> None:
-        with self._lock:
-            if run in self.runs and run.stopped_by and ended is not None:
-                halt_id = run.stopped_by[1].halt.id
-                counts = self._outcomes.setdefault(halt_id, {"stopped": 0, "ignored": 0})
-                counts["stopped" if ended else "ignored"] += 1
-                if len(self._outcomes) > _HALTS_REPORTED:
-                    del self._outcomes[next(iter(self._outcomes))]
-            self.runs.discard(run)
-
-    def is_stopping(self) -> bool:
-        return any(run.stopped_by for run in self.runs.copy())
-
-    def outcomes(self) -> dict[str, dict[str, int]]:
-        """For each recent halt: tasks still stopping, stopped, and ignoring the cancellation."""
-        none = {"stopping": 0, "stopped": 0, "ignored": 0}
-        with self._lock:
-            outcomes = {halt_id: none | counts for halt_id, counts in self._outcomes.items()}
-            for run in self.runs.copy():
-                if run.stopped_by:
-                    outcomes.setdefault(run.stopped_by[1].halt.id, dict(none))["stopping"] += 1
-        return outcomes
+def current_run() -> Run | None:
+    """The task that the calling code works for."""
+    hold = current_hold()
+    if hold is None or hold.is_shared or (hold.kind == THREAD and not hold.is_owned()):
+        return None
+    owner = hold.owner.cleans_up_for or hold.owner
+    return owner if isinstance(owner, Run) else None
 
 
 def checkpoint(context: Any = None) -> None:
     """Raise Halted if a halt covers the task that this code is working on.
 
-    Call it between the steps of code that a cancellation cannot reach. Coroutines and
-    `asyncio.to_thread` know their task; from any other thread, pass the executor's `context`.
+    Call it between the steps of long work that never waits, writes or sends. In a worker that
+    several tasks share, pass the executor's `context`.
     """
-    run: Run | None = getattr(context, RUN_ATTRIBUTE, None) or current_run.get()
+    run: Run | None = getattr(context, RUN_ATTRIBUTE, None) or current_run()
     if run is None:
         # Returning would look like permission.
         raise RuntimeError(
@@ -143,24 +110,35 @@ def checkpoint(context: Any = None) -> None:
         )
     for duty in () if run.stopped_by else run.duties:
         if isinstance(decision := duty.gate.decide(duty.actors), Verdict):
-            _stop([(run, duty, decision)])
-    if run.stopped_by:
-        run.note_raising()
-        raise Halted(run.stopped_by[1].halt.id)
+            stop_runs([(run, (duty, decision))])
+    if run.stopped_at:
+        halted = Halted(run.stopped_by[1].halt.id if run.stopped_by else None)
+        # Only the first passes for the stop, or a loop that catches each would be cleanup.
+        if (hold := current_hold()) and hold.told_at is None:
+            hold.told_at, vars(halted)["is_stop"] = time.monotonic(), True
+        raise halted
 
 
-def _stop(covered: Iterable[tuple[Run, Duty, Verdict]]) -> None:
-    """Safe from any thread."""
+def stop_runs(covered: Iterable[tuple[Run, tuple[Duty, Verdict] | None]]) -> None:
+    """Fence the runs at once, and have the rest done. Safe from any thread."""
     by_loop: dict[asyncio.AbstractEventLoop, list[Run]] = {}
-    for run, duty, verdict in covered:
-        run.stopped_by = run.stopped_by or (duty, verdict)
-        by_loop.setdefault(run.wake.get_loop(), []).append(run)
-    for loop, runs in by_loop.items():
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_interrupt_all, runs)
+    with detached():
+        for run, cause in covered:
+            run.stopped_by = run.stopped_by or cause
+            if not run.stopped_at:
+                put_up(run)
+                by_loop.setdefault(run.loop, []).append(run)
+        for loop, runs in by_loop.items():
+            reaper.watch(runs)
+            try:
+                loop.call_soon_threadsafe(_tell_supervisors, runs)
+            except RuntimeError:  # the loop has closed
+                _tell_supervisors(runs)
 
 
-def _interrupt_all(runs: list[Run]) -> None:
+def _tell_supervisors(runs: list[Run]) -> None:
     for run in runs:
-        run.cancel_once()  # here and not by its supervisor, so that it takes no further step
-        run.rouse()
+        if run.on_stop and not run.loop.is_closed():
+            run.on_stop()
+        else:
+            run.asking_ends, run.is_settled = 0.0, True

@@ -7,10 +7,12 @@ which may know the caller better, only where that one is to come.
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -20,9 +22,17 @@ from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, Actors, uris_of
 from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.errors import Refused, Unavailable
 from treeship_a2a.gate.gate import Gate
+from treeship_a2a.gate.tasks import Unguarded
 from treeship_a2a.integrations import identity
 from treeship_a2a.integrations.bodies import Body
-from treeship_a2a.integrations.protocol import Response, Work, is_error_response, response_for
+from treeship_a2a.integrations.protocol import (
+    Response,
+    Work,
+    is_error_response,
+    leaves_work_going,
+    response_for,
+    task_id_in,
+)
 
 logger = logging.getLogger("treeship_a2a")
 
@@ -93,6 +103,7 @@ class Admission:
         self._status = 0
         self._is_screening = self._is_objected_to = False
         self._answer_start: bytes | None = None
+        self._answer_end = b""
         self._refusal: Response | None = None
 
     async def carry(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -157,8 +168,10 @@ class Admission:
             return
         if not self._status:
             self._status = message.get("status", 0)
-        elif not self._answer_start and not self.is_guarded:
-            self._answer_start = message.get("body", b"")[:_ANSWER_KEPT]
+        elif not self.is_guarded:
+            start, body = self._answer_start or b"", message.get("body", b"")
+            self._answer_start = start + body[: _ANSWER_KEPT - len(start)]
+            self._answer_end = body[-_ANSWER_KEPT:] or self._answer_end
         await self._send(message)
 
     async def ticket(self, *, anew: bool = False) -> Ticket:
@@ -179,28 +192,36 @@ class Admission:
         self._ticket = Ticket(id(entrance), actors, has_credentials, doubt, has_too_many)
         return self._ticket
 
-    def is_unguarded_work(self) -> bool:
-        """Whether a task was admitted and has reached no guard so far. Safe from any thread."""
+    def unguarded_work(self) -> Unguarded | None:
+        """The task, if one was admitted and has reached no guard so far. Safe from any thread."""
         if self.is_guarded or self._is_objected_to or self._status >= 300:
-            return False
+            return None
+        start, ticket = self._answer_start or b"", self._ticket
         is_task = self._body.is_complete and self._body.is_task(self.scope)
-        return is_task and not is_error_response(self._answer_start or b"")
+        if not is_task or is_error_response(start):
+            return None
+        actors = ticket.actors if ticket else Actors(service=self.entrance.gate.service)
+        what = "a task that was answered as working" if self.is_finished else "an open request"
+        return Unguarded(actors, self.entrance.gate.work, task_id_in(start), what)
 
     def finish(self) -> None:
         self.is_finished, self._carrier = True, None
         self._is_objected_to &= self._answer_start is None  # it waited, and has got through
-        if self._answer_start is not None and self.is_unguarded_work():
+        if self._answer_start is not None and (work := self.unguarded_work()):
+            if not leaves_work_going(self._answer_start, self._answer_end):
+                self._forget()
+                work = None
             if self._ahead is Ahead.ROUTING:
                 self.entrance.reaches_routes = False
             # An endpoint may answer just before the executor that it started begins.
-            asyncio.get_running_loop().call_later(_TIME_TO_GUARD, self._count_if_unguarded)
+            asyncio.get_running_loop().call_later(_TIME_TO_GUARD, self._count_if_unguarded, work)
         else:
             self._forget()
 
-    def _count_if_unguarded(self) -> None:
+    def _count_if_unguarded(self, left_going: Unguarded | None) -> None:
         gate = self.entrance.gate
-        if not self.is_guarded:
-            gate.point.unguarded += 1
+        if not self.is_guarded and not (left_going and _is_guarded_elsewhere(left_going)):
+            gate.point.note_unguarded(left_going)
             gate.warn_once(
                 "work was admitted and reached no guard, so a halt cannot stop it once it runs: "
                 "if it is an A2A task, call treeship_a2a.guard_executor(executor)"
@@ -210,7 +231,7 @@ class Admission:
         self._forget()
 
     def _forget(self) -> None:
-        self.entrance.gate.point.open_requests.discard(self.is_unguarded_work)
+        self.entrance.gate.point.open_requests.pop(self.unguarded_work, None)
         self._body.messages.clear()  # a task's context keeps us for as long as it runs
 
     def _objection(self, ticket: Ticket) -> Verdict | Refused | None:
@@ -281,6 +302,8 @@ class Admission:
 
 #: By id, as tickets name them.
 entrances: WeakValueDictionary[int, Entrance] = WeakValueDictionary()
+#: The tasks that have lately been guarded, with their actors.
+latest_tasks: deque[tuple[str | None, Actors]] = deque(maxlen=1000)
 #: One for each middleware that the request has passed, outermost first.
 current_admissions: ContextVar[tuple[Admission, ...]] = ContextVar(ADMISSION_KEY, default=())
 #: In what an app's lifespan starts, such as a worker that calls a handler: that app's entrance.
@@ -293,3 +316,10 @@ def warn_if_credentials_went_unused(gate: Gate, ticket: Ticket, actors: Actors) 
             "a request has an Authorization header but no authenticated caller, so a halt "
             "of that caller cannot bind it: pass actor= to HaltMiddleware"
         )
+
+
+def _is_guarded_elsewhere(work: Unguarded) -> bool:
+    """A request may hand its task to a worker of the app's, which then calls the SDK."""
+    known = [actors for task_id, actors in latest_tasks.copy() if task_id == work.task_id]
+    wanted = {*chain(*work.actors or ())}
+    return any(wanted.issubset(chain(*actors)) for actors in known)

@@ -2,11 +2,12 @@
 
 import asyncio
 from functools import partial
+from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treeship_a2a.gate.gate import Gate
-from treeship_a2a.integrations import sdk_internals, starlette_internals
+from treeship_a2a.integrations import fasta2a_tasks, mcp_calls, sdk_internals, starlette_internals
 from treeship_a2a.integrations.admission import (
     ADMISSION_KEY,
     Admission,
@@ -27,6 +28,8 @@ class HaltMiddleware:
     Args:
         actor: Takes the request, once the app has authenticated it, and returns the
             caller's name or URI, or None. Without it, `scope["user"]` is used.
+        contain: False keeps a halt from fencing and ending a task's threads, subprocesses and
+            requests. They are then only named as survivors.
         workspace, agent, strict, work: As for `Gate`.
     """
 
@@ -39,11 +42,13 @@ class HaltMiddleware:
         actor: ActorCallable | None = None,
         strict: bool | None = None,
         work: str = "task",
+        contain: bool = True,
     ) -> None:
         if actor is not None and not callable(actor):
             raise TypeError("actor= is a callable that names the caller; agent= names this service")
         self.app = app
         self.gate = Gate(workspace, agent=agent, strict=strict, work=work, stages=["admission"])
+        self.gate.contains = contain
         self.gate.point.identifies_callers = actor is not None
         self._router = starlette_internals.router_behind(app)
         self._entrance = Entrance(self.gate, actor, starlette_internals.wrap_routing())
@@ -69,7 +74,7 @@ class HaltMiddleware:
                 await self.app(scope, receive, send)
                 return
             await self.gate.started()
-            self.gate.point.open_requests.add(admission.is_unguarded_work)
+            self.gate.point.open_requests[admission.unguarded_work] = monotonic()
             onward = (self.app, scope, admission.receive, admission.send)
             if self._router:
                 admission.is_routed = partial(starlette_internals.has_route, self._router)
@@ -94,6 +99,8 @@ class HaltMiddleware:
     def _search_for_handlers(self, scope: Scope) -> None:
         """Guard those in plain sight before any request reaches them, for their other callers."""
         self._has_searched = True
+        mcp_calls.install()
+        fasta2a_tasks.install()
         self._router = self._router or starlette_internals.router_of_own_app(self, scope)
         for endpoint in starlette_internals.endpoints_under(self._router) if self._router else ():
             for handler in sdk_internals.handlers_behind(endpoint):

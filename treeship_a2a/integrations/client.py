@@ -14,7 +14,7 @@ from treeship_a2a.errors import Refused
 from treeship_a2a.gate.gate import Gate, root_key
 from treeship_a2a.gate.tasks import current_run
 from treeship_a2a.integrations.refusals import refusal_from
-from treeship_a2a.integrations.sdk_internals import add_grpc_metadata, card_of
+from treeship_a2a.integrations.sdk_client_internals import add_grpc_metadata, card_of, with_headers
 from treeship_a2a.settings import Location, PathArgument, is_strict, locate, own_actor
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Dispatcher:
 
 def _served() -> Actors:
     """The actors of the task that this code is working on, as all of its gates know them."""
-    run = current_run.get()
+    run = current_run()
     known = [duty.actors for duty in run.duties] if run else []
     return Actors(*(tuple(dict.fromkeys(chain(*group))) for group in zip(*known, strict=True)))
 
@@ -146,7 +146,7 @@ def _wrap_stream(client: Any, method: Callable[..., Any], name: str) -> Callable
         ids = _ids_of(request)
         if name == "send_message":
             await dispatcher.check(target, **ids)
-        events = method(request, context=_with_actors(context, dispatcher), **keywords)
+        events = method(request, context=with_headers(context, dispatcher.headers()), **keywords)
         async with aclosing(events):
             while True:
                 try:
@@ -166,7 +166,9 @@ def _wrap_call(client: Any, method: Callable[..., Any], name: str) -> Callable[.
     async def call(request: Any, *, context: Any = None, **keywords: Any) -> Any:
         dispatcher, _ = getattr(client, _EQUIPMENT)
         try:
-            result = await method(request, context=_with_actors(context, dispatcher), **keywords)
+            result = await method(
+                request, context=with_headers(context, dispatcher.headers()), **keywords
+            )
         except Exception as error:
             dispatcher.raise_any_refusal(error, **_ids_of(request))
             raise
@@ -181,28 +183,6 @@ def _ids_of(request: Any) -> dict[str, str | None]:
     subject = getattr(request, "message", request)
     task_id = getattr(subject, "task_id", None) or getattr(subject, "id", None)
     return {"message_id": getattr(subject, "message_id", None) or None, "task_id": task_id or None}
-
-
-def _with_actors(context: Any, dispatcher: Dispatcher) -> Any:
-    """A copy of the call's context that also sends our headers."""
-    from a2a.client import ClientCallContext
-
-    context = context or ClientCallContext()
-    if hasattr(context, "service_parameters"):
-        headers = _merge(context.service_parameters or {}, dispatcher.headers())
-        return context.model_copy(update={"service_parameters": headers})
-    options = context.state.get("http_kwargs") or {}
-    options = {**options, "headers": _merge(options.get("headers") or {}, dispatcher.headers())}
-    return context.model_copy(update={"state": {**context.state, "http_kwargs": options}})
-
-
-def _merge(given: dict[str, str], ours: dict[str, str]) -> dict[str, str]:
-    """Keep the actors that the caller named too: each one can only get the request refused."""
-    merged = dict(given)
-    for name, value in ours.items():
-        earlier = [merged.pop(each) for each in given if each.lower() == name.lower()]
-        merged[name] = ", ".join([value, *earlier])
-    return merged
 
 
 def card_extension(workspace: PathArgument | None = None, *, agent: str | None = None) -> Any:

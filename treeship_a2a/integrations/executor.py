@@ -1,12 +1,15 @@
 """Guarding the executor of whichever request handler a request reaches."""
 
+import asyncio
 import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from treeship_a2a.containment.owner import current_hold
 from treeship_a2a.core.actors import Actors, uris_of
 from treeship_a2a.core.receipts import GUARD_STAGES, Verdict
-from treeship_a2a.gate.gate import Gate
+from treeship_a2a.gate.gate import Gate, runs_of
+from treeship_a2a.gate.tasks import RUN_ATTRIBUTE, Run, stop_runs
 from treeship_a2a.integrations import sdk_internals as sdk
 from treeship_a2a.integrations.admission import (
     ADMISSION_KEY,
@@ -15,10 +18,13 @@ from treeship_a2a.integrations.admission import (
     current_admissions,
     current_lifespan,
     entrances,
+    latest_tasks,
     warn_if_credentials_went_unused,
 )
+from treeship_a2a.integrations.delegation import STOP_HEADER
+from treeship_a2a.integrations.executor_job import ExecutorJob, Method
 from treeship_a2a.integrations.identity import read_claims
-from treeship_a2a.integrations.supervisor import Execute, Subject, supervise
+from treeship_a2a.integrations.supervisor import Subject, admits, supervise
 from treeship_a2a.settings import PathArgument
 
 T = TypeVar("T")
@@ -31,16 +37,18 @@ def guard_executor(
     agent: str | None = None,
     strict: bool | None = None,
     work: str = "task",
+    contain: bool = True,
 ) -> T:
     """Guard an SDK request handler's executor, or an executor, in place, and return `target`.
 
     HaltMiddleware does this by itself. Call it for a gRPC-only server, or an executor that no
-    handler runs. The keywords are those of `Gate`. Guarding twice is harmless.
+    handler runs. The keywords are its own. Guarding twice is harmless.
     """
     executors = sdk.executors_of(target) or [target]
     if not all(callable(getattr(each, "execute", None)) for each in executors):
         raise TypeError(f"a {type(target).__name__} is not an A2A request handler or executor")
     gate = Gate(workspace, agent=agent, strict=strict, work=work, stages=GUARD_STAGES)
+    gate.contains = contain
     for executor in executors:
         _guard(executor).explicit[gate.location, gate.service, gate.strict, work] = gate
     sdk.wrap_handlers(at_handler)
@@ -54,7 +62,7 @@ def attach_guard(handler: Any, gate: Gate) -> bool:
     except (AttributeError, TypeError):  # an object with __slots__
         return False
     for guard in guards:
-        guard.latest = gate
+        guard.latest, guard.store = gate, getattr(handler, "task_store", None)
         gate.point.stages |= GUARD_STAGES
     return any(guard.has_run for guard in guards)
 
@@ -72,6 +80,8 @@ async def at_handler(handler: Any, call: Any, starts_task: bool) -> Any:
         if entrance := current_lifespan.get() or next(reversed(serving), None):
             attach_guard(handler, entrance.gate)
         return call
+    for guard in guards:
+        guard.store = getattr(handler, "task_store", None)
     tickets = await tickets_for(admissions, sdk.user_name_of(call))
     if not starts_task:
         await _refuse_push_config(subjects_for(tickets, call, *guards[:1]))
@@ -122,11 +132,14 @@ async def _refuse_push_config(subjects: list[Subject]) -> None:
 
 
 class Guard:
-    """Takes the place of one executor's `execute`."""
+    """Takes the place of one executor's `execute` and `cancel`."""
 
     def __init__(self, executor: Any) -> None:
-        self._executor = executor
-        self._execute: Execute = executor.execute
+        self._name = type(executor).__name__
+        self._execute: Method = executor.execute
+        self._cancel: Any = getattr(executor, "cancel", None)
+        #: The task store of the handler that last called it.
+        self.store: Any = None
         self.explicit: dict[object, Gate] = {}
         #: Apps can share an executor: a task obeys the gates that admitted it, and one that came
         #: another way, as over gRPC, obeys the latest.
@@ -145,7 +158,33 @@ class Guard:
             return self._execute(context, queue, *more, **keywords)
 
         subjects = subjects_for(tickets, call, self)
-        await supervise(subjects, self._executor, execute, context, event_queue)
+        if not admissions or admissions[-1].is_finished:
+            latest_tasks.extend((context.task_id, subject.actors) for subject in subjects)
+        job = ExecutorJob(self._name, execute, self._cancel, self.store, context, event_queue)
+        # One guarded executor may call another, which must not sign two receipts.
+        outer: Run | None = getattr(context, RUN_ATTRIBUTE, None)
+        if outer is None or outer.has_returned:
+            await supervise(subjects, job)
+        elif await admits(outer, subjects, job):
+            await execute(context, event_queue)
+
+    async def cancel(self, context: Any, *more: Any, **keywords: Any) -> None:
+        """The SDK has found that the caller may cancel this task, so it may also stop it."""
+        runs = runs_of(context.task_id) if _asks_for_stop(context.call_context) else []
+        stop_runs((run, None) for run in runs)
+        while not all(run.is_settled for run in runs):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        if all(run.is_finished for run in runs):
+            await self._cancel(context, *more, **keywords)
+
+
+def _asks_for_stop(call: Any) -> bool:
+    if current_hold():  # an outer executor's `cancel`, or the task itself
+        return False
+    headers = sdk.headers_of(call) if call else []
+    for admission in current_admissions.get():  # 0.3 gives `cancel` no call context
+        headers += admission.scope["headers"]
+    return STOP_HEADER.lower().encode() in dict(headers)
 
 
 def _guard_on(executor: Any) -> Guard | None:
@@ -158,6 +197,8 @@ def _guard(executor: Any) -> Guard:
         guard = Guard(executor)
         # On the object itself, which the SDK also holds privately. It may be a frozen dataclass.
         object.__setattr__(executor, "execute", guard.execute)
+        if hasattr(executor, "cancel"):
+            object.__setattr__(executor, "cancel", guard.cancel)
     return guard
 
 

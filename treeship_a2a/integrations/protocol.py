@@ -16,6 +16,10 @@ from treeship_a2a.integrations.identity import TooManyClaims
 MAX_BODY_BYTES = 16 << 20
 MAX_ECHOED_ID_LENGTH = 4096
 
+#: A task's states, as `state_name` spells them. In the others it waits for its caller.
+WORKING = frozenset({"submitted", "working"})
+FINAL = frozenset({"completed", "canceled", "failed", "rejected"})
+
 _REST_WORK = ("/message:send", "/message:stream", "/pushNotificationConfigs")
 _A2A_WORK = {
     "SendMessage": "jsonrpc",
@@ -29,6 +33,8 @@ _TOOL_CALL = "tools/call"
 _TASK_METHOD = re.compile(
     rb'"method"\s*:\s*"(Send(Streaming)?Message|message\\?/(send|stream)|tools\\?/call)"'
 )
+_STATE = re.compile(rb'"state"\s*:\s*"(?:TASK_STATE_)?([\w-]+)"')
+_TASK_ID = re.compile(rb'"(?:task_?[iI]d"|task"\s*:\s*\{\s*"id")\s*:\s*"([\w-]+)"')
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 _HARMLESS = frozenset(
     {
@@ -147,6 +153,23 @@ def is_error_response(start: bytes) -> bool:
     return False
 
 
+def leaves_work_going(start: bytes, end: bytes) -> bool:
+    """Whether an answer, of which we have both ends, fails to show that the work is over."""
+    ends = _start_of(start) + end
+    if states := _STATE.findall(ends):
+        return states[-1].decode().lower() in WORKING
+    return b'"parts"' not in ends and b'"content"' not in ends  # a message, or a tool's result
+
+
+def task_id_in(start: bytes) -> str | None:
+    found = _TASK_ID.search(_start_of(start))
+    return found[1].decode() if found else None
+
+
+def is_harmless(method: str) -> bool:
+    return method in _HARMLESS
+
+
 def _start_of(data: bytes) -> bytes:
     with suppress(zlib.error):
         return zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(data, 1 << 20)
@@ -201,16 +224,20 @@ _MAX_HEADER_LENGTH = 3000
 _JSON = (b"content-type", b"application/json")
 
 
+def error_info(metadata: dict[str, str]) -> dict[str, Any]:
+    return {
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": "UNSUPPORTED_OPERATION",
+        "domain": "a2a-protocol.org",
+        "metadata": metadata,
+    }
+
+
 def response_for(work: Work, refused: Refused) -> Response:
     if isinstance(refused, TooManyClaims):
         problem = {"code": 431, "status": "INVALID_ARGUMENT", "message": str(refused)}
         return _response(431, json.dumps({"error": problem}).encode(), _JSON)
-    info = {
-        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
-        "reason": "UNSUPPORTED_OPERATION",
-        "domain": "a2a-protocol.org",
-        "metadata": refused.metadata(),
-    }
+    info = error_info(refused.metadata())
     document: dict[str, object]
     if work.binding.startswith("rest"):
         status, name = (503, "UNAVAILABLE") if refused.retryable else (403, "PERMISSION_DENIED")

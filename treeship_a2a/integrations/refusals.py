@@ -8,7 +8,10 @@ from typing import Any
 from treeship_a2a.core.receipts import MAX_ID_LENGTH, verify_receipt
 from treeship_a2a.core.text import clip, printable
 from treeship_a2a.errors import Halted, InvalidRecord, Refused, Unavailable
+from treeship_a2a.integrations.sdk_client_internals import carrier_of
 
+#: On a stopped task: how much of it has not ended. On one that failed of another's refusal: "true".
+SURVIVORS_KEY, RELAYED_KEY = "treeship_survivors", "treeship_relayed"
 _MAX_DEPTH = 6
 _MAX_MESSAGE_LENGTH = 100_000
 #: The attributes and keys under which the SDKs keep an error's details.
@@ -33,8 +36,8 @@ def refusal_from(
     """
     if isinstance(outcome, Refused):
         return outcome
-    carrier = None if isinstance(outcome, BaseException) else _status_carrier(outcome)
-    metadata = _in_error(outcome) if isinstance(outcome, BaseException) else _in_status(carrier)
+    carrier = None if isinstance(outcome, BaseException) else carrier_of(outcome)
+    metadata = _in_error(outcome) if isinstance(outcome, BaseException) else keys_in_status(carrier)
     refused: Refused
     if metadata.get("treeship_refusal") == Unavailable.label:
         refused = Unavailable("the agent's halt check cannot run")
@@ -44,7 +47,7 @@ def refusal_from(
             for name in ("treeship_halt", "treeship_receipt_id")
         )
         refused = Halted(halt, receipt_id, metadata.get("treeship_receipt"))
-        if key and refused.receipt:
+        if key and refused.receipt and RELAYED_KEY not in metadata:  # that is another agent's
             expected = {"message_id": message_id, "task_id": task_id}
             refused.verified = _check(refused, refused.receipt, key, expected)
     else:
@@ -69,9 +72,9 @@ def _check(halted: Halted, text: str, key: str, expected: dict[str, str | None])
 
 
 def _in_error(error: BaseException) -> dict[str, str]:
-    causes = list(_causes(error))
+    causes = list(causes_of(error))
     for cause in causes:
-        found = _search(cause, _MAX_DEPTH)
+        found = cause.metadata() if isinstance(cause, Refused) else _search(cause, _MAX_DEPTH)
         if not found and (response := getattr(cause, "response", None)) is not None:
             headers = getattr(response, "headers", {}).items()
             found = _search({name.lower().replace("-", "_"): value for name, value in headers}, 1)
@@ -88,7 +91,7 @@ def _in_error(error: BaseException) -> dict[str, str]:
     return {}
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(_MAX_DEPTH):
         if error is None:
             return
@@ -110,18 +113,9 @@ def _search(value: Any, depth: int) -> dict[str, str]:
     return next(filter(None, (_search(each, depth - 1) for each in inside)), {})
 
 
-def _status_carrier(event: Any) -> Any:
-    """The Task or status update in a 1.x StreamResponse, a 0.3 (task, update) pair, or itself."""
-    if isinstance(event, tuple):
-        return event[0]
-    if type(event).__name__ in ("StreamResponse", "SendMessageResponse"):
-        return next((value for _, value in event.ListFields()), None)
-    return event
-
-
-def _in_status(carrier: Any) -> dict[str, str]:
+def keys_in_status(carrier: Any) -> dict[str, str]:
     message = getattr(getattr(carrier, "status", None), "message", None)
     metadata = getattr(message, "metadata", None)
-    if not metadata or "treeship_refusal" not in metadata:
+    if not metadata or not ("treeship_refusal" in metadata or SURVIVORS_KEY in metadata):
         return {}
-    return _search(dict(metadata.items()), 1)
+    return {name: text for name, text in metadata.items() if isinstance(text, str)}

@@ -1,15 +1,15 @@
-"""Every reach into a2a-sdk's insides, and all that differs between its 1.x and 0.3."""
+"""Every reach into the insides of a2a-sdk's server, in its 1.x and 0.3."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 
 from treeship_a2a.core.text import format_time
-from treeship_a2a.errors import Refused
 from treeship_a2a.patching import for_each_subclass, patch
 
 logger = logging.getLogger("treeship_a2a")
@@ -109,23 +109,6 @@ def user_name_of(call: Any) -> str | None:
         return None
 
 
-def card_of(client: Any) -> Any:
-    return getattr(client, "_card", None)
-
-
-def add_grpc_metadata(client: Any, headers: Callable[[], dict[str, str]]) -> None:
-    """The gRPC transport of 0.3 ignores a call's context, and with it our headers."""
-    from a2a.client import ClientCallContext
-
-    transport: Any = getattr(client, "_transport", None)
-    if hasattr(transport, "stub") and "service_parameters" not in ClientCallContext.model_fields:
-        original = partial(type(transport)._get_grpc_metadata, transport)
-        transport._get_grpc_metadata = lambda *arguments, **keywords: [
-            *(original(*arguments, **keywords) or ()),
-            *((name.lower(), value) for name, value in headers().items()),
-        ]
-
-
 def state_name(state: Any) -> str:
     if isinstance(state, str):
         return str(getattr(state, "value", state))
@@ -134,8 +117,27 @@ def state_name(state: Any) -> str:
     return str(TaskState.Name(state)).removeprefix("TASK_STATE_").lower()
 
 
-def final_event(context: Any, state: str, refused: Refused, *, has_task: bool) -> Any:
-    """A status with the refusal; a whole Task if none exists yet."""
+async def cancel_context(context: Any, store: Any) -> Any:
+    """What the SDK would hand to the executor's `cancel` for this task."""
+    from a2a import types
+    from a2a.server.agent_execution import RequestContext
+
+    ids = {"task_id": context.task_id, "context_id": context.context_id}
+    task = None
+    with suppress(Exception):  # a store's trouble must not keep us from asking
+        async with asyncio.timeout(1):
+            task = store and await store.get(context.task_id, context.call_context)
+    task = task or context.current_task or final_event(context, "working", "", {}, has_task=False)
+    if hasattr(types.Task, "DESCRIPTOR"):
+        request = types.CancelTaskRequest(id=context.task_id)
+        return RequestContext(context.call_context, request, task=task, **ids)
+    return RequestContext(task=task, call_context=context.call_context, **ids)
+
+
+def final_event(
+    context: Any, state: str, text: str, metadata: dict[str, str], *, has_task: bool
+) -> Any:
+    """A status with a message; a whole Task if none exists yet."""
     from a2a import types
 
     kind: Any = types.TaskStatusUpdateEvent if has_task else types.Task
@@ -148,8 +150,8 @@ def final_event(context: Any, state: str, refused: Refused, *, has_task: bool) -
             **ids,
             "messageId": str(uuid4()),
             "role": "ROLE_AGENT" if is_protobuf else "agent",
-            "parts": [{"text": f"{refused}. The work was not done; this is not a result."}],
-            "metadata": refused.metadata(),
+            "parts": [{"text": text}],
+            "metadata": metadata,
         },
     }
     if has_task:

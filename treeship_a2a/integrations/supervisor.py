@@ -1,32 +1,41 @@
-"""One call of an executor: checked on receipt, and cancelled when a halt covers it."""
+"""One piece of work: checked on receipt, run as an owner of its own, and stopped by a halt.
+
+The fence is up and the reaper at work by the time that a stop gets here. What is left is to ask the
+work to cancel, to wait, and to say in a receipt and to the caller what has ended.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import nullcontext
+from time import monotonic
 from typing import Any, NamedTuple
 
+import anyio
+
+from treeship_a2a.containment import wrapping
+from treeship_a2a.containment.asyncio_tasks import cancel_if_due, start_for
+from treeship_a2a.containment.fence import CLEANUP_TIME
+from treeship_a2a.containment.owner import EXECUTOR, Hold, Remain, detached
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.receipts import Verdict
-from treeship_a2a.errors import Refused, Unavailable
+from treeship_a2a.core.text import count
+from treeship_a2a.errors import Halted, Refused, Unavailable
 from treeship_a2a.gate.gate import Gate
-from treeship_a2a.gate.tasks import RUN_ATTRIBUTE, Duty, Run, current_run
+from treeship_a2a.gate.tasks import Run
+from treeship_a2a.integrations import delegation
 from treeship_a2a.integrations.identity import TooManyClaims
-from treeship_a2a.integrations.sdk_internals import final_event, state_name
+from treeship_a2a.integrations.protocol import FINAL, WORKING
+from treeship_a2a.integrations.refusals import RELAYED_KEY, SURVIVORS_KEY, refusal_from
 
 logger = logging.getLogger("treeship_a2a")
 
-#: Seconds that a cancelled executor has to clean up before it is cancelled again. After the
-#: second such wait it is reported as having ignored the cancellation.
-GRACE = 0.4
-#: Seconds that an executor's own `cancel` may take.
-_CLEANUP_LIMIT = 10.0
+#: Seconds that work has to end once the time for cleanup is up.
+_LAST_CHANCE = 0.5
 
-_TERMINAL = ("completed", "canceled", "failed", "rejected")
-
-Execute = Callable[[Any, Any], Coroutine[Any, Any, None]]
-
-_unawaited: set[asyncio.Task[None]] = set()
+_stops: set[asyncio.Task[None]] = set()
 
 
 class Subject(NamedTuple):
@@ -38,185 +47,239 @@ class Subject(NamedTuple):
     has_too_many_claims: bool = False
 
 
-class FencedQueue:
-    """The executor's event queue, which drops what it publishes once its task is halted."""
+class Ending(NamedTuple):
+    """What the caller is told in place of a result."""
 
-    __slots__ = ("_last_status", "_run", "has_replied", "has_task", "inner")
-
-    def __init__(self, queue: Any, run: Run) -> None:
-        self.inner = queue
-        self._run = run
-        self._last_status: Any = None
-        self.has_task = self.has_replied = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)
-
-    async def enqueue_event(self, event: Any) -> None:
-        if self._run.stopped_by:
-            # Between blocking steps this may be its only await, so the cancellation lands here.
-            if not self._run.interrupted:
-                self._run.note_raising()
-                raise asyncio.CancelledError
-            await asyncio.sleep(0)
-            return
-        await self.inner.enqueue_event(event)
-        if type(event).__name__ == "Message":
-            self.has_replied = True
-        else:
-            self.has_task = True
-            self._last_status = getattr(event, "status", self._last_status)
-
-    async def close(self, *arguments: Any, **keywords: Any) -> None:
-        # An executor that closes its queue while it is cancelled would lock out the receipt.
-        if not self._run.stopped_by:
-            await self.inner.close(*arguments, **keywords)
-
-    def has_final_answer(self) -> bool:
-        status = self._last_status
-        return self.has_replied or (status is not None and state_name(status.state) in _TERMINAL)
+    state: str
+    text: str
+    metadata: dict[str, str]
 
 
-async def supervise(
-    subjects: list[Subject], executor: Any, execute: Execute, context: Any, queue: Any
-) -> None:
-    # One guarded executor may call another, which must not sign two receipts.
-    outer: Run | None = getattr(context, RUN_ATTRIBUTE, None)
-    if outer and outer.is_listed:
-        if await _admits(outer, subjects, context, queue):
-            await execute(context, queue)
-        return
-    run = Run()
+class Job(ABC):
+    """How one framework's work is run, asked to cancel, and answered for."""
+
+    name: str
+    task_id: str | None
+    conversation: object
+
+    @property
+    @abstractmethod
+    def details(self) -> dict[str, Any]:
+        """What names it in a receipt."""
+
+    @property
+    def state(self) -> str | None:
+        """The task's state as the work last published it, if it has."""
+        return None
+
+    @abstractmethod
+    def work(self, run: Run) -> Coroutine[Any, Any, Any]: ...
+
+    @abstractmethod
+    async def end(self, ending: Ending) -> None: ...
+
+    async def ask_to_cancel(self) -> None:
+        return None
+
+    def pass_on_cancellation(self, task: "asyncio.Task[Any]") -> None:
+        task.cancel()
+
+
+class ScopedJob(Job):
+    """For a framework on anyio, whose cancellation a shield in the work can hold off."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._function, self._arguments, self._scope = function, arguments, anyio.CancelScope()
+
+    async def work(self, run: Run) -> Any:
+        with self._scope:
+            return await self._function(*self._arguments)
+        raise asyncio.CancelledError
+
+    def pass_on_cancellation(self, task: "asyncio.Task[Any]") -> None:
+        self._scope.cancel()
+
+
+async def supervise(subjects: list[Subject], job: Job) -> Any:
+    """The work's result, or None if the job was ended in its place."""
+    contains = all(subject.gate.contains for subject in subjects)
+    run = Run(job.task_id, job.conversation, contains=contains)
     try:
-        if await _admits(run, subjects, context, queue):
-            await _run(run, executor, execute, context, FencedQueue(queue, run))
+        if await admits(run, subjects, job):
+            wrapping.install(type(run.loop).__module__)
+            delegation.install()
+            return await _Supervision(run, job).outcome()
     finally:
-        run.unlist()
-        run.task = None  # the SDK keeps the context, and so the run, until it is collected
+        if not run.has_begun:
+            run.unlist()
 
 
-async def _admits(run: Run, subjects: list[Subject], context: Any, queue: Any) -> bool:
-    """List the run with each gate. If one objects, end the task with its refusal."""
+async def admits(run: Run, subjects: list[Subject], job: Job) -> bool:
+    """List the run with each gate. If one objects, end the job with its refusal."""
     refused: Refused | None = None
+    cause = None
     for gate, actors, doubt, has_too_many_claims in subjects:
         await gate.started()
         decision = gate.take_on(run, actors, doubt)
         if isinstance(decision, Verdict):
-            if not isinstance(queue, FencedQueue):
-                run.unlist()
-            refused = await gate.refuse(decision, "receipt", **_ids_of(context))
+            cause = run.duties[-1], decision
             break
         if has_too_many_claims or (decision and not refused):
             refused = TooManyClaims() if has_too_many_claims else Unavailable()
+    if cause := cause or run.stopped_by:
+        if not run.has_begun:
+            run.unlist()
+        refused = await cause[0].gate.refuse(cause[1], "receipt", **job.details)
     if refused:
-        has_task = context.current_task is not None or getattr(queue, "has_task", False)
         # A task that has ended could not take the retry that `unavailable` asks for.
-        state = "input-required" if refused.retryable and has_task else "rejected"
-        await queue.enqueue_event(final_event(context, state, refused, has_task=has_task))
+        state = "input-required" if refused.retryable and job.state else "rejected"
+        text = f"{refused}. The work was not done; this is not a result."
+        await job.end(Ending(state, text, refused.metadata()))
     return refused is None
 
 
-async def _run(
-    run: Run, executor: Any, execute: Execute, context: Any, fenced: FencedQueue
-) -> None:
-    setattr(context, RUN_ATTRIBUTE, run)
-    # A task of its own, so that an executor that will not end can be left behind. It takes the
-    # variable from our context, as an app's task factory may accept no `context`.
-    token = current_run.set(run)
-    task = run.task = asyncio.create_task(execute(context, fenced))
-    current_run.reset(token)
-    task.add_done_callback(run.rouse)
-    cancellation = None
-    try:
-        await run.wake
-    except asyncio.CancelledError as error:
-        cancellation = error
-        await _pass_on_cancellation(run, task)
-    had_finished = task.done() and not run.interrupted
-    if run.stopped_by and not (had_finished and fenced.has_final_answer()):
-        run.cancel_once()
-        stopping = _stop(run, *run.stopped_by, _keep(task), executor, context, fenced, had_finished)
-        stop = _keep(asyncio.create_task(stopping))
-        # A halted caller may still cancel its task, which must not call off the stop.
-        while not stop.done():
+class _Supervision:
+    def __init__(self, run: Run, job: Job) -> None:
+        self._run, self._job = run, job
+        self._stopping: asyncio.Task[None] | None = None
+        self._wake: asyncio.Future[None] | None = None
+        self._hold = Hold(run, EXECUTOR, job.name)
+        # A task of its own, so that work that will not end can be left behind.
+        self._task = start_for(self._hold, job.work(run))
+        self._task.add_done_callback(self._note_return)
+        run.has_begun, run.on_stop = True, self._begin_stop
+
+    async def outcome(self) -> Any:
+        run, task, cancellation = self._run, self._task, None
+        while not (self._stopping.done() if self._stopping else run.has_returned):
+            self._wake = run.loop.create_future()
             try:
-                await asyncio.shield(stop)
+                # anyio would cancel us again at every turn of the loop.
+                with anyio.CancelScope(shield=True) if cancellation else nullcontext():
+                    await self._wake
             except asyncio.CancelledError as error:
                 cancellation = error
-    else:
-        task.result()
-    if cancellation:
-        raise cancellation
+                if not run.stopped_at:  # a halted caller's CancelTask must not cut cleanup short
+                    self._job.pass_on_cancellation(task)
+        if cancellation and (self._stopping or task.cancelled()):
+            raise cancellation
+        if self._stopping:
+            return None
+        try:
+            return task.result()
+        except Exception as error:
+            if not await self._relays(error):
+                raise
 
+    def _note_return(self, task: "asyncio.Task[Any]") -> None:
+        run, has_failed = self._run, task.cancelled() or task.exception()
+        if run.stopped_at:  # it may not have been begun yet
+            self._begin_stop()
+        self._hold.drop()
+        run.is_finished = not run.stopped_at and (
+            bool(has_failed) or self._job.state not in WORKING
+        )
+        run.has_returned = True
+        if not run.stopped_at:
+            run.unlist_unless_anything_lives()
+        self._rouse()
 
-async def _pass_on_cancellation(run: Run, task: asyncio.Task[None]) -> None:
-    """The SDK cancelled us. An executor that shrugs must stay within reach."""
-    while not run.stopped_by and not task.done():
-        task.cancel()
-        run.wake = task.get_loop().create_future()
-        with suppress(asyncio.CancelledError):
-            if not run.stopped_by:
-                await run.wake
+    def _rouse(self, _: object = None) -> None:
+        if self._wake and not self._wake.done():
+            self._wake.set_result(None)
 
+    async def _relays(self, error: Exception) -> bool:
+        """If the work failed of another agent's refusal, end it so, and "do not retry" arrives."""
+        refused, job = refusal_from(error), self._job
+        if not isinstance(refused, Halted) or job.state in FINAL:
+            return False
+        text = f"{refused}. Work that this task needed was halted; this is not a result."
+        await job.end(Ending("canceled", text, {**refused.metadata(), RELAYED_KEY: "true"}))
+        return True
 
-async def _stop(
-    run: Run,
-    duty: Duty,
-    verdict: Verdict,
-    task: asyncio.Task[None],
-    executor: Any,
-    context: Any,
-    fenced: FencedQueue,
-    had_finished: bool,
-) -> None:
-    # Its own cancel() is where an executor ends its threads and subprocesses.
-    _keep(asyncio.create_task(_ask_to_cancel(executor, context, fenced)))
-    outcome = "finished_first" if had_finished else "ended"
-    if not await _ends(task):
-        _cancel_until_done(task)
-        logger.error("the executor of the halted task %r ignores cancellation", context.task_id)
-        outcome = "ignored_cancellation"
-    run.unlist(ended=outcome == "ended")
-    halted = await duty.gate.refuse(verdict, "running", executor=outcome, **_ids_of(context))
-    if not fenced.has_final_answer():
-        has_task = fenced.has_task or context.current_task is not None
-        event = final_event(context, "canceled", halted, has_task=has_task)
-        await fenced.inner.enqueue_event(event)
+    def _begin_stop(self) -> None:
+        if self._stopping is None:
+            with detached():
+                self._stopping = asyncio.create_task(self._stop())
+            _stops.add(self._stopping)
+            self._stopping.add_done_callback(_stops.discard)
+            self._stopping.add_done_callback(self._rouse)
 
+    async def _stop(self) -> None:
+        run, job = self._run, self._job
+        try:
+            recalls = delegation.recall_all(run)
+            if not run.is_finished:
+                await self._ask()
+            await delegation.learn_of_ids(run)
+            run.asking_ends = 0.0
+            cancel_if_due(self._hold)
+            survivors = await self._wait_for_end(recalls)
+            if run.is_finished and not run.found and not survivors:
+                return
+            halted = await self._sign_receipt(survivors)
+            if not run.is_finished and job.state not in FINAL:
+                await job.end(_ending_of_stop(halted, survivors))
+        except Exception:
+            logger.exception("the caller of the stopped task %r could not be told", job.task_id)
+        finally:
+            run.is_settled, run.on_stop = True, None
 
-async def _ends(task: asyncio.Task[None]) -> bool:
-    """Give a cancelled executor its grace, twice, and say whether it ended."""
-    for _ in range(2):
+    async def _ask(self) -> None:
+        """What it starts here is its cleanup's, and passes the fence while the time lasts."""
+        hold = Hold(self._run.cleanup or self._run, EXECUTOR, f"the cancel() of {self._job.name}")
+        hold.told_at = self._run.stopped_at
+        asking = start_for(hold, self._ask_within_time())
+        asking.add_done_callback(hold.drop)
+        await asyncio.wait([asking], timeout=CLEANUP_TIME)
+
+    async def _ask_within_time(self) -> None:
+        try:
+            async with asyncio.timeout(self._run.cleanup_ends - monotonic()):
+                await self._job.ask_to_cancel()
+        except Exception as error:
+            if not _says_unsupported(error):
+                logger.exception("cancel() failed for the stopped task %r", self._job.task_id)
+
+    async def _wait_for_end(self, recalls: "list[asyncio.Task[None]]") -> list[Remain]:
+        run, pause = self._run, 0.002
+        while (remains := run.remains()) and monotonic() < run.cleanup_ends + _LAST_CHANCE:
+            if delegation.are_all_beyond_reach(remains, recalls):
+                break
+            await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+        for kind, what in remains:
+            logger.error("a stop has not ended the %s %r of task %r", kind, what, run.task_id)
+        return remains
+
+    async def _sign_receipt(self, survivors: list[Remain]) -> Halted | None:
+        run, task = self._run, self._task
+        if not run.stopped_by:
+            return None
         if not task.done():
-            await asyncio.wait([task], timeout=GRACE)
-            task.cancel()
-    return task.done()
+            outcome = "ignored_cancellation"
+        elif survivors:
+            outcome = "left_survivors"
+        else:
+            was_told = self._hold.told_at or task.cancelled() or task.exception()
+            outcome = "ended" if was_told or run.found[EXECUTOR] == 0 else "finished_first"
+        surviving = Counter(kind for kind, _ in survivors)
+        account = {"ended": dict(run.found - surviving), "survivors": dict(surviving)}
+        duty, verdict = run.stopped_by
+        details = {**self._job.details, **account, "contained": run.contains}
+        return await duty.gate.refuse(verdict, "running", executor=outcome, **details)
 
 
-async def _ask_to_cancel(executor: Any, context: Any, fenced: FencedQueue) -> None:
-    with suppress(Exception):  # many executors' cancel() only raises
-        async with asyncio.timeout(_CLEANUP_LIMIT):
-            await executor.cancel(context, fenced)
+def _ending_of_stop(halted: Halted | None, survivors: list[Remain]) -> Ending:
+    kinds = Counter(kind for kind, _ in survivors)
+    named = ", ".join(count(number, kind) for kind, number in sorted(kinds.items()))
+    rest = f"Some of its work may go on ({named})" if kinds else "All of its work has ended"
+    cause = halted or "The agent that delegated this task has stopped it"
+    text = f"{cause}. What the task had done by then stands. {rest}; this is not a result."
+    keys = halted.metadata() if halted else {}
+    return Ending("canceled", text, {**keys, SURVIVORS_KEY: str(len(survivors))})
 
 
-def _ids_of(context: Any) -> dict[str, str | None]:
-    message = context.message
-    return {"task_id": context.task_id, "message_id": message.message_id if message else None}
-
-
-def _keep(task: asyncio.Task[None]) -> asyncio.Task[None]:
-    """Hold a task that nobody awaits until it ends; how it ends no longer matters."""
-    _unawaited.add(task)
-    task.add_done_callback(_forget)
-    return task
-
-
-def _forget(task: asyncio.Task[None]) -> None:
-    _unawaited.discard(task)
-    if not task.cancelled():
-        task.exception()
-
-
-def _cancel_until_done(task: asyncio.Task[None]) -> None:
-    if task.cancel():
-        task.get_loop().call_later(GRACE, _cancel_until_done, task)
+def _says_unsupported(error: Exception) -> bool:
+    """Many executors' `cancel` only raises, each in words of its own."""
+    said = f"{error!r} {getattr(error, 'error', '')!r}".lower().replace(" ", "")
+    return any(word in said for word in ("unsupported", "notsupport", "notimplemented"))

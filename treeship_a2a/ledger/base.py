@@ -45,6 +45,7 @@ class Search(NamedTuple):
 
 
 class GateRow(NamedTuple):
+    id: str
     report: bytes
     #: Seconds since it was written, by the ledger's clock.
     age: float

@@ -255,7 +255,7 @@ class PostgresLedger(Ledger):
         # A gate that was killed leaves its row, and every start makes a new one.
         if time.monotonic() > self._pruned_at + 3600:
             self._pruned_at = time.monotonic()
-            self.watch("DELETE FROM treeship_gates WHERE seen_at < now() - interval '1 hour'", ())
+            self.watch("DELETE FROM treeship_gates WHERE seen_at < now() - interval '7 days'", ())
         self.watch(
             """WITH unsynced AS (SELECT set_config('synchronous_commit', 'off', true))
             INSERT INTO treeship_gates SELECT $1, now(), $2 FROM unsynced
@@ -268,7 +268,7 @@ class PostgresLedger(Ledger):
 
     def gate_reports(self, max_age: float) -> list[GateRow]:
         rows = self.watch(
-            """SELECT report, extract(epoch FROM now() - seen_at)::float8 FROM treeship_gates
+            """SELECT id, report, extract(epoch FROM now() - seen_at)::float8 FROM treeship_gates
             WHERE seen_at > now() - make_interval(secs => $1) AND length(report) < 1048576""",
             (max_age,),
         )

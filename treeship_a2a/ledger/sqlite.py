@@ -150,7 +150,7 @@ class SqliteLedger(Ledger):
                 if age > max_age:
                     file.unlink()
                 elif not name.startswith("."):
-                    reports.append(GateRow(files.read_limited(file, _MAX_REPORT_BYTES), age))
+                    reports.append(GateRow(name, files.read_limited(file, _MAX_REPORT_BYTES), age))
         return reports
 
     def close(self) -> None:

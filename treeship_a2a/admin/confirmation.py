@@ -1,0 +1,184 @@
+"""Whether an order has taken effect: every gate has applied it, and the covered work has ended."""
+
+import time
+
+from treeship_a2a.admin.fleet import Report, read_gates
+from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, uris_of
+from treeship_a2a.core.halts import SCOPES, Halt, HaltSet
+from treeship_a2a.core.receipts import GUARD_STAGES
+from treeship_a2a.core.records import Record
+from treeship_a2a.core.reports import HEARTBEAT, OUTCOMES, PRESUMED_WORKING_FOR, UNGUARDED
+from treeship_a2a.core.text import count
+from treeship_a2a.errors import WorkspaceError
+from treeship_a2a.ledger.reader import Reader
+
+#: Seconds that an order waits for confirmations unless told otherwise.
+BRIEF_WAIT = 1.0
+
+_RESTART = "wait for it, or restart that gate's process"
+_ADVICE = {
+    "gate": "kill it if it is frozen or cut off; if it is gone, run `gates forget` with its host",
+    "process": "kill it on that host",
+    "delegated task": "cancel it there, or halt that agent",
+    UNGUARDED: "a halt cannot reach it: restart that gate's process",
+}
+
+
+def await_gates(reader: Reader, order: Record, timeout: float, expect_hosts: int = 0) -> Report:
+    """Wait until `order` is confirmed or cannot be, and say how it stands."""
+    deadline = time.monotonic() + timeout
+    while True:
+        began = time.monotonic()
+        try:
+            state = _enforcement(reader, order, expect_hosts)
+        except WorkspaceError as error:
+            state = _summary([], [], [], expect_hosts, [f"the gates cannot be listed: {error}"])
+        is_final = (
+            not state["survivors"] and not state["lagging"] and state["hosts"] >= expect_hosts
+        )
+        if is_final or time.monotonic() >= deadline:
+            return state
+        time.sleep(max(0.005, time.monotonic() - began))
+
+
+def survivors_on(gates: list[Report], halt_id: str | None = None) -> list[Report]:
+    """What the gates say has outlived a stop: of one halt, or of any."""
+    return [
+        _survivor(gate, each["kind"], each["what"], each["task_id"])
+        for gate in gates
+        for each in gate["survivors"]
+        if halt_id is None or halt_id in each.get("halts", [halt_id])
+    ]
+
+
+def _survivor(gate: Report, kind: str, what: str, task_id: str | None = None) -> Report:
+    where = {"host": gate["host"], "pid": gate["pid"]}
+    advice = _ADVICE.get(kind, _RESTART)
+    return {"task_id": task_id, **where, "kind": kind, "what": what, "advice": advice}
+
+
+def _enforcement(reader: Reader, order: Record, expect_hosts: int) -> Report:
+    reader.refresh()  # a gate may confirm by naming a later order
+    live, vanished = read_gates(reader)
+    halt = reader.book.issued.get(order.id)
+    survivors = []
+    for gate in live + vanished:
+        gate["confirmed"] = gate["verified"] and gate["applied"] >= order.seq
+        gate["tasks"] = gate["tasks"].get(order.id, dict.fromkeys(OUTCOMES, 0))
+        survivors += _unended(gate, halt) if halt else []
+        if not gate["confirmed"] and not gate["dead"] and (gate in live or _matters(gate, halt)):
+            silence = f"silent for {gate['age']:.0f} s, " if gate["age"] > HEARTBEAT + 1 else ""
+            what = f"{silence}has not confirmed the order"
+            survivors.append(_survivor(gate, "gate", what))
+    notes = _notes(halt, live) if halt and live else []
+    if not live:
+        notes.append("no gate is running on this workspace: only hooks and checks will obey this")
+    if old := [g for g in vanished if not g["dead"] and g["age"] > PRESUMED_WORKING_FOR]:
+        notes.append(f"{_names(old)} fell silent over a day ago, and is taken to be gone")
+    state = _summary(live, vanished, survivors, expect_hosts, notes)
+    for gate in live + vanished:
+        del gate["callers"], gate["survivors"]
+    return state
+
+
+def _unended(gate: Report, halt: Halt) -> list[Report]:
+    """A report's counts are exact, and its list of survivors may be cut."""
+    named = survivors_on([gate], halt.id)
+    unnamed = gate["tasks"]["stopping"] + gate["tasks"]["ignored"] - len(named)
+    more = [_survivor(gate, "tasks", f"{count(unnamed, 'task')} not named here")] * (unnamed > 0)
+    return named + more
+
+
+def _matters(silent: Report, halt: Halt | None) -> bool:
+    """Cut off, a gate stops no running task, and admits until it knows that its view is stale."""
+    points = [
+        point
+        for point in silent["points"]
+        if not halt or (point["work"] in SCOPES[halt.scope] and point["agent"] not in halt.exempt)
+    ]
+    admits = not silent["strict"] or silent["age"] < silent["staleness"] + HEARTBEAT
+    runs_tasks = any({"admission", "running"} & {*point["coverage"]} for point in points)
+    may_work = (admits and points) or (halt and (runs_tasks or not silent["points"]))
+    return bool(may_work) and silent["age"] <= PRESUMED_WORKING_FOR
+
+
+def _summary(
+    live: list[Report],
+    vanished: list[Report],
+    survivors: list[Report],
+    expect_hosts: int,
+    notes: list[str],
+) -> Report:
+    enforcing = [gate for gate in live if gate["confirmed"]]
+    hosts = len({gate["host"] for gate in enforcing})
+    if unverified := [gate for gate in live if not gate["verified"]]:
+        notes.append(f"{_names(unverified)} cannot confirm without an enrolled key: see `status`")
+    if hosts < expect_hosts:
+        notes.append(f"{hosts} of the {expect_hosts} hosts expected have confirmed")
+    if older := [g for g in live if g["tasks"]["stopped"] and not g["accounts_for_work"]]:
+        notes.append(
+            f"{_names(older)} is too old to end or report its tasks' threads and processes"
+        )
+    return {
+        "confirmed": bool(live) and hosts >= expect_hosts and not survivors,
+        "enforcing": len(enforcing),
+        "lagging": len(live) - len(enforcing),
+        "hosts": hosts,
+        "tasks": {each: sum(gate["tasks"][each] for gate in live) for each in OUTCOMES},
+        "survivors": survivors,
+        "gates": live,
+        "vanished": vanished,
+        "notes": notes,
+    }
+
+
+def _notes(halt: Halt, processes: list[Report]) -> list[str]:
+    gates = [{**process, **point} for process in processes for point in process["points"]]
+    notes = []
+    if out_of_scope := [gate for gate in gates if gate["work"] not in SCOPES[halt.scope]]:
+        notes.append(f"the scope {halt.scope} does not stop the work of {_names(out_of_scope)}")
+    if exempt := [gate for gate in gates if gate["agent"] in halt.exempt]:
+        notes.append(f"the service of {_names(exempt)} is exempt, and admits every caller")
+    by_hand = {(g["host"], g["pid"]) for g in gates if set(g["coverage"]) == GUARD_STAGES}
+    admitting = [gate for gate in gates if gate["coverage"] == ["admission"]]
+    if partial := [g for g in admitting if g["unguarded"] or (g["host"], g["pid"]) not in by_hand]:
+        notes.append(f"running tasks are not stopped by {_names(partial)} (admission only)")
+    blind = [g for g in gates if g["identity"] != "authenticated" and "admission" in g["coverage"]]
+    unnamed = [gate for gate in gates if gate in blind or gate["names_late"]]
+    if halt.exempt and (refusing := [gate for gate in unnamed if gate not in exempt]):
+        notes.append(f"{_names(refusing)} cannot identify callers: there no caller is exempt")
+    serving = [gate for gate in gates if "admission" in gate["coverage"] and gate not in exempt]
+    if (
+        halt.exempt
+        and len({gate["agent"] or gate["id"] for gate in serving + exempt}) > 1
+        and serving
+    ):
+        services = sorted({gate["agent"] or _names([gate]) for gate in serving})
+        notes.append(
+            "an exemption does not follow delegated work to the next agent: if the exempt need "
+            f"any of these services, exempt it too: {', '.join(services[:20])}"
+        )
+    if halt.actor in (EVERYONE, ANONYMOUS):
+        return notes
+    named = HaltSet([halt])
+
+    def covers(actor: str | None) -> bool:
+        # A report lists a bare name once, as an agent.
+        spellings = (*uris_of(actor), *uris_of((actor or "").removeprefix("agent://")))
+        return any(named.covering(spelling, 0) for spelling in spellings)
+
+    seen = [gate["agent"] for gate in gates]
+    seen += [caller["actor"] for gate in processes for caller in gate["callers"]]
+    if not any(map(covers, seen)):
+        notes.append(f"no gate has seen {halt.actor} lately: `status` lists the recent callers")
+    if dodgeable := [gate for gate in blind if not covers(gate["agent"])]:
+        notes.append(
+            f"{_names(dodgeable)} cannot identify callers: there the halt binds only a caller "
+            "that names itself"
+        )
+    return notes
+
+
+def _names(gates: list[Report]) -> str:
+    names = list(dict.fromkeys(f"{gate['host']} (pid {gate['pid']})" for gate in gates))
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

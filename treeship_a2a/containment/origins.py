@@ -1,0 +1,141 @@
+"""Telling the app's own code from that of installed libraries, and cleanup from work."""
+
+import ast
+import asyncio
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context
+from functools import cache, partial
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ASYNCIO = os.path.dirname(asyncio.__file__) + os.sep
+_NOT_THE_APP = (sysconfig.get_path("stdlib") + os.sep, _OURS, "<frozen")
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_OUR_NAMES = ("HaltMiddleware", "guard_executor", "treeship_a2a")
+#: Where an event loop calls a task or a callback. What lies below only started the loop.
+_LOOP_ENTRIES = frozenset({"_run", "run", "run_until_complete"})
+_POOLS = ("pool", "futures.process", "process_executor")
+_IDLE_IN = frozenset({"Event.wait", "Queue.get", "MemoryObjectReceiveStream.receive"})
+
+_app_packages: set[str] = set()
+
+
+def find_app_packages() -> None:
+    """An app may be installed like any library. It is then the package that imports this one."""
+    for name, module in sys.modules.copy().items():
+        if type(module) is ModuleType and not vars(module).keys().isdisjoint(_OUR_NAMES):
+            top = sys.modules.get(name.partition(".")[0], module)
+            file = vars(top).get("__file__") or vars(module).get("__file__") or _OURS
+            if not file.startswith(_OURS):
+                _app_packages.add(file.removesuffix("__init__.py"))
+    is_app_file.cache_clear()
+
+
+@cache
+def is_app_file(file: str) -> bool:
+    if file.startswith(tuple(_app_packages)):
+        return True
+    return not file.startswith(_NOT_THE_APP) and not any(part in file for part in _INSTALLED)
+
+
+def code_of(work: Any) -> CodeType | None:
+    """Of a function, a method, a partial or a coroutine."""
+    while isinstance(work, partial):
+        work = work.func
+    if asyncio.iscoroutine(work):
+        return getattr(work, "cr_code", None)
+    code = getattr(work, "__code__", None) if callable(work) else None
+    return code if isinstance(code, CodeType) else None
+
+
+def is_app_code(work: Any) -> bool:
+    return (code := code_of(work)) is not None and is_app_file(code.co_filename)
+
+
+def name_of(work: Any) -> str:
+    return code.co_qualname if (code := code_of(work)) else type(work).__name__
+
+
+def is_started_by_app(started: object = None) -> bool:
+    """Whether the app's code is the caller, leaving out asyncio and wrappers around `started`."""
+    for frame in frames_of_work(sys._getframe(1)):
+        code = frame.f_code
+        if is_app_file(code.co_filename):
+            return True
+        if not code.co_filename.startswith((_OURS, _ASYNCIO)):
+            arguments = code.co_varnames[: code.co_argcount] if started else ()
+            if not any(frame.f_locals.get(name) is started for name in arguments):
+                return False
+    return False
+
+
+def runs_app_code(worker: Any) -> bool:
+    """Whether the app starts this thread or process, or has it run or carry its own things."""
+    target = getattr(worker, "_target", None) or getattr(worker, "function", None)
+    while isinstance(target, partial):
+        target = target.func
+    if is_app_code(type(worker).run) or is_app_code(target) or is_started_by_app(worker):
+        return True
+    if (getattr(target, "__module__", None) or "").endswith(_POOLS):  # it carries an initializer
+        return False
+    arguments, keywords = getattr(worker, "_args", ()), getattr(worker, "_kwargs", {})
+    carried = (getattr(target, "__self__", None), *arguments, *keywords.values())
+    return any(isinstance(each, Context | Future) or is_app_code(each) for each in carried)
+
+
+def frames_of_work(frame: FrameType | None) -> Iterator[FrameType]:
+    """From `frame` outwards, to the start of its thread, asyncio task or callback."""
+    while frame:
+        code = frame.f_code
+        if code.co_name in _LOOP_ENTRIES and code.co_filename.startswith(_ASYNCIO):
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def is_in_finally(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return is_app_file(file) and (frame.f_code.co_name, frame.f_lineno) in _finally_lines(file)
+
+
+@cache
+def _finally_lines(file: str) -> frozenset[tuple[str, int]]:
+    """With no exception under way, only the source shows that a line is in a `finally` block."""
+    lines: set[tuple[str, int]] = set()
+    with suppress(SyntaxError, ValueError):
+        for function in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+            if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+                for node in ast.walk(function):
+                    if block := getattr(node, "finalbody", None):
+                        span = range(block[0].lineno, block[-1].end_lineno + 1)
+                        lines.update((function.name, number) for number in span)
+    return frozenset(lines)
+
+
+def takes_arguments(code: CodeType) -> bool:
+    """Whether it is handed anything, unlike a method that loops over its own object's state."""
+    names = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
+    return any(name not in ("self", "cls") for name in names)
+
+
+def awaiting(task: "asyncio.Task[Any]") -> Iterator[Any]:
+    """The task's coroutine, the one that it awaits, and so on."""
+    coroutine: Any = task.get_coro()
+    while hasattr(coroutine, "cr_await"):
+        yield coroutine
+        coroutine = coroutine.cr_await
+
+
+def is_idle(unit: object) -> bool:
+    """Whether an asyncio task or a thread has nothing to do until it is handed something."""
+    if isinstance(unit, asyncio.Task):
+        return any(each.cr_code.co_qualname in _IDLE_IN for each in awaiting(unit))
+    innermost = sys._current_frames().get(getattr(unit, "ident", None) or 0)
+    return any(frame.f_code.co_qualname == "Queue.get" for frame in frames_of_work(innermost))

@@ -1,0 +1,169 @@
+"""What a task owns: its threads, asyncio tasks, pool jobs and processes."""
+
+import asyncio
+import socket
+import threading
+from collections import Counter
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any, NamedTuple
+
+from treeship_a2a.containment.origins import is_idle
+
+EXECUTOR, ASYNCIO_TASK, THREAD = "executor", "asyncio task", "thread"
+POOL_WORK, PROCESS, DELEGATION = "pool job", "process", "delegated task"
+
+#: The modules whose callbacks on an asyncio task mean that something waits for it.
+_AWAITERS = ("asyncio.", "anyio.")
+
+
+class Remain(NamedTuple):
+    """Something of a task's that has not ended."""
+
+    kind: str
+    what: str
+
+
+class Hold:
+    """One thread, asyncio task or pool job that was started for a task.
+
+    What a library starts to run its own code is the process's, until the task turns out to wait
+    for it.
+    """
+
+    #: The asyncio task, the thread or the pool's future.
+    unit: Any = None
+    #: Whether it was started with arguments, unlike a library's service loop.
+    is_given_work = False
+    #: Whether another conversation has used it, which makes it the process's for good.
+    is_shared = False
+    #: Whether it waits for an answer that its stop needs, and should not be cancelled just yet.
+    is_listening = False
+    #: When the stop was last raised in it.
+    told_at: float | None = None
+    #: How often it has met the fence, on an event loop since that last had a turn.
+    attempts = 0
+
+    def __init__(self, owner: "Owner", kind: str, name: str, *, is_library: bool = False) -> None:
+        self.owner, self.kind, self.name, self.is_library = owner, kind, name, is_library
+        self.is_claimed = not is_library
+        self.starter = current_hold() if is_library else None
+        #: Work that runs in a copy of this one's context, by its asyncio task or thread id.
+        self.stand_ins: dict[object, Hold] = {}
+
+    def drop(self, _: object = None) -> None:
+        self.owner.holds.discard(self)
+        self.unit = self.starter = None
+
+    def is_alive(self) -> bool:
+        """Most are dropped as they end, but not a closed loop's, nor multiprocessing's jobs."""
+        unit = self.unit
+        if isinstance(unit, asyncio.Task):
+            return not (unit.done() or unit.get_loop().is_closed())
+        return unit._job in unit._cache if hasattr(unit, "_job") else self in self.owner.holds
+
+    def is_owned(self) -> bool:
+        if not self.is_claimed and isinstance(unit := self.unit, asyncio.Task):
+            self.is_claimed = is_awaited(unit)
+        if self.is_library and self.owner.is_finished:  # unless what it left behind still waits
+            starter = self.starter
+            return bool(self.is_claimed and starter and starter.is_alive() and starter.is_owned())
+        return self.is_claimed and not self.is_shared
+
+    def is_working(self) -> bool:
+        """What a finished task left to wait for others, as in keeping a session open, is not."""
+        is_owned = self.is_alive() and self.is_owned()
+        return is_owned and not (self.owner.is_finished and is_idle(self.unit))
+
+
+class Owner:
+    #: Its processes carry this number, once it has any.
+    mark: int | None = None
+    #: How many scans in a row have found none of them.
+    empty_scans = 0
+    #: The file whose existence tells its jobs in other processes of the stop.
+    stop_file: str | None = None
+    #: Whether it has given its answer, so that all it owns was left behind.
+    is_finished = False
+    stopped_at: float | None = None
+    is_fenced = False
+    #: Until then, a stop cancels nothing that its executor waits for.
+    asking_ends = cleanup_ends = 0.0
+    #: From the stop on: owns what its cleanup starts, and is stopped when the time is up.
+    cleanup: "Owner | None" = None
+    cleans_up_for: "Owner | None" = None
+    #: What it had when it was stopped, by kind.
+    found: Counter[str]
+
+    def __init__(self, conversation: object, *, contains: bool = True) -> None:
+        self.conversation = conversation
+        #: If false, what it owns is only accounted for.
+        self.contains = contains
+        self.holds: set[Hold] = set()
+        #: The socket that each of its threads is blocked on.
+        self.waits: dict[int, socket.socket] = {}
+        #: Those found alive, as psutil's, with their names.
+        self.processes: dict[Any, str] = {}
+
+    def may_cancel(self, hold: Hold) -> bool:
+        if monotonic() >= self.asking_ends:
+            return self.contains or hold.kind == EXECUTOR
+        is_in_the_way = hold.kind == EXECUTOR or hold.is_listening or is_awaited(hold.unit)
+        return self.contains and not is_in_the_way
+
+    def remains(self) -> list[Remain]:
+        # The holds first: one that ends meanwhile has noted its last process by then.
+        remains = [Remain(hold.kind, hold.name) for hold in self.holds.copy() if hold.is_working()]
+        remains += [Remain(PROCESS, name) for name in self.processes.copy().values()]
+        if not remains and self.may_have_processes():
+            remains.append(Remain(PROCESS, "any that it left, which are being looked for"))
+        return remains + self.cleanup.remains() if self.cleanup else remains
+
+    def has_anything(self) -> bool:
+        """Whether anything of it lives, even if that is idle."""
+        holds = self.holds.copy()
+        return any(hold.is_alive() and hold.is_owned() for hold in holds) or bool(self.remains())
+
+    def may_have_processes(self) -> bool:
+        # One scan can miss a process that forks and exits while it goes on.
+        return self.mark is not None and self.empty_scans < 2
+
+
+holding: ContextVar[Hold | None] = ContextVar("treeship_a2a.hold", default=None)
+
+
+class detached:  # noqa: N801
+    """What is started in this block belongs to the process, and no halt fences or ends it.
+
+    Use it for what one task starts for all, such as a server or a worker thread made on first use.
+    """
+
+    __slots__ = ("_token",)
+
+    def __enter__(self) -> None:
+        self._token = holding.set(None)
+
+    def __exit__(self, *_: object) -> None:
+        holding.reset(self._token)
+
+
+def running_task() -> "asyncio.Task[Any] | None":
+    loop = asyncio._get_running_loop()
+    return asyncio.current_task(loop) if loop else None
+
+
+def current_hold() -> Hold | None:
+    hold = holding.get()
+    if hold and hold.stand_ins:
+        return hold.stand_ins.get(running_task()) or hold.stand_ins.get(threading.get_ident(), hold)
+    return hold
+
+
+def is_awaited(task: "asyncio.Task[Any]") -> bool:
+    for callback, _ in task._callbacks or ():
+        function = getattr(callback, "func", callback)
+        if isinstance(getattr(function, "__self__", None), asyncio.Task):
+            return True
+        if (getattr(function, "__module__", None) or "").startswith(_AWAITERS):
+            return True
+    return False

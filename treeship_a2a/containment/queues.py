@@ -1,0 +1,109 @@
+"""Learning from queues whom a thread or asyncio task works for.
+
+A library's own that feeds the task is the task's. One of the app's that waits for what another
+conversation hands it is the process's.
+"""
+
+import asyncio
+import os
+import queue
+import sys
+import threading
+from typing import Any
+from weakref import WeakSet
+
+from treeship_a2a.containment.origins import is_app_file
+from treeship_a2a.containment.owner import ASYNCIO_TASK, THREAD, Hold, current_hold, holding
+from treeship_a2a.patching import patch
+
+_USERS = "_treeship_a2a_users"
+_locks = {os.getpid(): threading.RLock()}
+
+
+class _Users:
+    def __init__(self) -> None:
+        self.readers: WeakSet[Hold] = WeakSet()
+        #: The readers that are loops of the app's own, and the writers that are a library's.
+        self.workers: WeakSet[Hold] = WeakSet()
+        self.feeders: WeakSet[Hold] = WeakSet()
+
+
+def install() -> None:
+    patch(queue.Queue, "get", _noting_reader)
+    patch(queue.Queue, "put", _noting_writer)
+    patch(asyncio.Queue, "get", _noting_async_reader)
+    patch(asyncio.Queue, "put_nowait", _noting_writer)
+
+
+def _noting_reader(get: Any) -> Any:
+    def noting(source: Any, block: bool = True, *arguments: Any, **keywords: Any) -> Any:
+        if block and holding.get():
+            _note_reader(source)
+        return get(source, block, *arguments, **keywords)
+
+    return noting
+
+
+def _noting_async_reader(get: Any) -> Any:
+    async def noting(source: Any) -> Any:
+        if holding.get():
+            _note_reader(source)
+        return await get(source)
+
+    return noting
+
+
+def _noting_writer(put: Any) -> Any:
+    def noting(target: Any, *arguments: Any, **keywords: Any) -> Any:
+        if holding.get():
+            _note_writer(target)
+        return put(target, *arguments, **keywords)
+
+    return noting
+
+
+def _note_reader(source: Any) -> None:
+    reader, users = current_hold(), _users_of(source)
+    if reader is None or reader in users.readers:
+        return
+    is_apps = is_app_file(sys._getframe(2).f_code.co_filename)
+    with _lock():
+        users.readers.add(reader)
+        if is_apps and reader.kind in (THREAD, ASYNCIO_TASK):
+            users.workers.add(reader)
+        for feeder in users.feeders:
+            _claim(feeder, reader)
+
+
+def _note_writer(target: Any) -> None:
+    writer = current_hold()
+    if writer is None:
+        return
+    if writer.is_given_work and not writer.is_claimed:
+        with _lock():
+            (users := _users_of(target)).feeders.add(writer)
+            for reader in users.readers:
+                _claim(writer, reader)
+    # One that reads it too is handing back what it borrowed.
+    elif (users := vars(target).get(_USERS)) and users.workers and writer not in users.readers:
+        with _lock():
+            for worker in users.workers:
+                is_anothers = worker.owner.conversation != writer.owner.conversation
+                is_after_the_stop = worker.owner.is_fenced and not writer.owner.stopped_at
+                worker.is_shared |= is_anothers or (
+                    is_after_the_stop and not writer.owner.cleans_up_for
+                )
+
+
+def _claim(feeder: Hold, reader: Hold) -> None:
+    feeder.is_claimed |= reader.owner is feeder.owner and reader.is_owned()
+
+
+def _users_of(source: Any) -> _Users:
+    users: _Users = vars(source).get(_USERS) or vars(source).setdefault(_USERS, _Users())
+    return users
+
+
+def _lock() -> threading.RLock:
+    """A forked child must not wait for its parent's threads."""
+    return _locks.get(os.getpid()) or _locks.setdefault(os.getpid(), threading.RLock())

@@ -1,0 +1,117 @@
+"""Fencing what a stopped task would send, and waking its threads from the network.
+
+A request on a connection that is kept alive raises no audit event, so sending has to be wrapped.
+"""
+
+import asyncio
+import socket
+import ssl
+import threading
+from asyncio import selector_events
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from anyio._backends import _asyncio as anyio_backend
+
+from treeship_a2a.containment.asyncio_tasks import loop_classes
+from treeship_a2a.containment.fence import pass_fence
+from treeship_a2a.containment.owner import Owner, detached, holding
+from treeship_a2a.patching import patch
+
+_HTTP2_PREFACE = b"PRI * HTTP/2.0"
+_SHARED = object()
+#: Connections that carry several requests at once, each with the id of its one user, or `_SHARED`.
+_multiplexed: WeakKeyDictionary[socket.socket, object] = WeakKeyDictionary()
+
+
+def install() -> None:
+    for holder, sending, waiting in (
+        (socket.socket, ("connect", "send", "sendall", "sendto", "sendmsg"), ("recv", "recv_into")),
+        (ssl.SSLSocket, ("send", "write"), ("read", "do_handshake")),
+    ):
+        for name in (*sending, *waiting):
+            patch(holder, name, partial(_fencing_socket, sends=name in sending))
+    # Before anything is written, as a transport that meets an error closes for all its users.
+    for holder_of_write in (
+        asyncio.StreamWriter,
+        vars(selector_events)["_SelectorSocketTransport"],
+    ):
+        patch(holder_of_write, "write", _fencing)
+        patch(holder_of_write, "writelines", _fencing)
+    patch(anyio_backend.SocketStream, "send", _fencing_async)
+    for loop in loop_classes():
+        for name in ("create_connection", "create_unix_connection", "sock_connect"):
+            patch(loop, name, _connecting)
+
+
+def wake(owner: Owner) -> None:
+    """Shut down the sockets that `owner`'s threads are blocked on. Closing would not wake them."""
+    for blocked in owner.waits.copy().values():
+        if _multiplexed.get(blocked) is not _SHARED:
+            with suppress(OSError):
+                socket.socket.shutdown(blocked, socket.SHUT_RDWR)
+
+
+def _fencing_socket(call: Any, *, sends: bool) -> Any:
+    def fencing(sock: socket.socket, *arguments: Any, **keywords: Any) -> Any:
+        hold = holding.get()
+        if sends and arguments:
+            _note_sender(sock, arguments[0], id(hold and hold.owner))
+        if hold is None:
+            return call(sock, *arguments, **keywords)
+        if sock.gettimeout() == 0:  # an event loop's, and maybe the pair by which it is woken
+            if sends and sock.family in (socket.AF_INET, socket.AF_INET6):
+                pass_fence()
+            return call(sock, *arguments, **keywords)
+        # A frame that is dropped would garble the connection, so there the stop follows it.
+        is_multiplexed = sock in _multiplexed
+        owner = None if is_multiplexed and sends else pass_fence()
+        if owner:
+            owner.waits[threading.get_ident()] = sock
+        try:
+            return call(sock, *arguments, **keywords)
+        finally:
+            if owner:
+                owner.waits.pop(threading.get_ident(), None)
+            if sends or not is_multiplexed:
+                pass_fence()
+
+    return fencing
+
+
+def _note_sender(sock: socket.socket, data: object, sender: int) -> None:
+    if type(data) is bytes and data.startswith(_HTTP2_PREFACE):
+        _multiplexed[sock] = sender
+    elif _multiplexed and _multiplexed.get(sock, sender) != sender:
+        _multiplexed[sock] = _SHARED
+
+
+def _fencing(call: Any) -> Any:
+    def fencing(*arguments: Any, **keywords: Any) -> Any:
+        if holding.get():
+            pass_fence()
+        return call(*arguments, **keywords)
+
+    return fencing
+
+
+def _fencing_async(call: Any) -> Any:
+    async def fencing(*arguments: Any, **keywords: Any) -> Any:
+        if holding.get():
+            pass_fence()
+        return await call(*arguments, **keywords)
+
+    return fencing
+
+
+def _connecting(connect: Any) -> Any:
+    async def connecting(*arguments: Any, **keywords: Any) -> Any:
+        if holding.get() is None:
+            return await connect(*arguments, **keywords)
+        pass_fence()
+        with detached():  # its callbacks keep this context, whoever uses it later
+            return await connect(*arguments, **keywords)
+
+    return connecting
