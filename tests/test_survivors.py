@@ -226,3 +226,19 @@ def test_a_rolling_restart_and_a_checker_raise_no_alarm(any_workspace, spawn, ef
     state = cli.json("halt", "agent://ann", "--wait")["enforcement"]
     assert (state["enforcing"], state["vanished"]) == (2, [])
     assert outcome(new.url, effects, as_user("ann")) == "halted"
+
+
+def test_a_task_left_open_to_a_shared_worker_is_asked_to_cancel(
+    workspace, serve, effects, monkeypatch
+):
+    async def hand_over(_self, _name, _context, updater):
+        await updater.start_work()
+        updater.complete = lambda: asyncio.sleep(0)
+
+    monkeypatch.setattr(Worker, "hand_over", hand_over, raising=False)
+    url = serve(app_doing(effects, None))
+    task_id = start(url, "hand_over", "ann")
+    time.sleep(0.4)
+    assert halt(workspace, "ann")["tasks"]["stopped"] == 1
+    assert (effects / f"cancel.{task_id}").exists()
+    assert final_status(url, task_id, "ann")["state"] == "TASK_STATE_CANCELED"

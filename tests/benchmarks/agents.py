@@ -5,10 +5,42 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from stage import free_port, wait_for_port
+
+
+def pause_for(trace):
+    """Between two effects: 2 ms, or 250 for each of a crowd."""
+    return 0.25 if trace.parent.name == "many" else 0.002
+
+
+async def in_a_coroutine(trace):
+    while True:
+        trace.write_bytes(b"x")
+        await asyncio.sleep(pause_for(trace))
+
+
+async def in_a_thread(trace):
+    def work():
+        while True:
+            trace.write_bytes(b"x")
+            time.sleep(pause_for(trace))
+
+    threading.Thread(target=work, daemon=True).start()
+    await asyncio.sleep(600)
+
+
+async def in_a_process_tree(trace):
+    """A shell whose child does the work, and ignores SIGTERM."""
+    script = f"(trap '' TERM; while :; do echo > '{trace}'; sleep {pause_for(trace)}; done) & wait"
+    await (await asyncio.create_subprocess_shell(script)).wait()
+
+
+WORK = {"coroutine": in_a_coroutine, "thread": in_a_thread, "processes": in_a_process_tree}
 
 
 def make_app():
@@ -16,46 +48,36 @@ def make_app():
     import agent
     from a2a.helpers import new_text_message
     from a2a.types import Task, TaskStatus
-    from starlette.responses import JSONResponse
-    from starlette.routing import Route
 
     from treeship_a2a import HaltMiddleware
 
-    waiting, cancelled_at = [0], []
-
     async def execute(_self, context, queue):
-        if context.message.message_id != "wait":
+        kind, _, name = context.message.message_id.partition(" ")
+        if not name:
             await queue.enqueue_event(new_text_message("done"))
             return
         status = TaskStatus(state="TASK_STATE_WORKING")
         await queue.enqueue_event(
             Task(id=context.task_id, context_id=context.context_id, status=status)
         )
-        waiting[0] += 1
-        try:
-            await asyncio.sleep(600)
-        finally:
-            waiting[0] -= 1
-            cancelled_at.append(time.monotonic())
-
-    async def state(_request):
-        return JSONResponse({"waiting": waiting[0], "cancelled_at": cancelled_at[-1:]})
+        await WORK[kind](Path(os.environ["EFFECTS"], name, context.task_id))
 
     agent.Echo.execute = execute
     app = agent.build_app("http://127.0.0.1/")
-    app.routes.append(Route("/state", state))
     if os.environ["GUARDED"] == "True":
         app.add_middleware(HaltMiddleware)
     return app
 
 
 @contextmanager
-def serving(workspace, *, guarded=True):
+def serving(workspace, *, guarded=True, stderr=None):
     port = free_port()
     command = [sys.executable, "-m", "uvicorn", "--factory", "benchmarks.agents:make_app"]
     command += ["--port", str(port), "--log-level", "warning", "--timeout-keep-alive", "60"]
     env = {**os.environ, "GUARDED": str(guarded), "TREESHIP_A2A_HOME": str(workspace.path)}
-    with subprocess.Popen(command, env={**env, "PYTHONHASHSEED": "0"}) as process:
+    with subprocess.Popen(
+        command, env={**env, "PYTHONHASHSEED": "0", "EFFECTS": str(workspace.path)}, stderr=stderr
+    ) as process:
         try:
             wait_for_port(port, process)
             process.port = port

@@ -131,7 +131,8 @@ class Worker(AgentExecutor):
 def _new_task(context):
     state = "submitted" if IS_OLD_SDK else "TASK_STATE_SUBMITTED"
     status = types.TaskStatus(state=state)
-    return types.Task(id=context.task_id, context_id=context.context_id, status=status)
+    ids = {"id": context.task_id, "context_id": context.context_id}
+    return types.Task(**ids, status=status, history=[context.message])
 
 
 def make_card(url="http://127.0.0.1", binding="JSONRPC", version="1.0", extensions=()):

@@ -38,7 +38,7 @@ def await_gates(reader: Reader, order: Record, timeout: float, expect_hosts: int
         )
         if is_final or time.monotonic() >= deadline:
             return state
-        time.sleep(max(0.005, time.monotonic() - began))
+        time.sleep(max(0.005, 4 * (time.monotonic() - began)))
 
 
 def survivors_on(gates: list[Report], halt_id: str | None = None) -> list[Report]:

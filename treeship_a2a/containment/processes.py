@@ -9,7 +9,7 @@ import secrets
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import count
@@ -101,14 +101,12 @@ def scan(owners: Iterable[Owner]) -> None:
         owner.empty_scans = 0 if owner.processes or is_busy else owner.empty_scans + 1
 
 
-def _marks_on(process: psutil.Process) -> list[int]:
-    marks = []
+def _marks_on(process: psutil.Process) -> Iterator[int]:
     with suppress(psutil.AccessDenied, OSError):
         if sys.platform == "linux":
-            marks.append(process.rlimit(_RLIMIT_LOCKS)[0])
+            yield process.rlimit(_RLIMIT_LOCKS)[0]
     with suppress(psutil.AccessDenied, OSError, ValueError):
-        marks += map(int, process.environ().get(TASK_VARIABLE, "").split())
-    return marks
+        yield from map(int, process.environ().get(TASK_VARIABLE, "").split())
 
 
 def _marked(env: Any, owner: Owner) -> dict[Any, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
+from time import monotonic, thread_time
 from types import FrameType
 from typing import Any
 
@@ -20,7 +20,7 @@ from treeship_a2a.containment import processes, sockets
 from treeship_a2a.containment.asyncio_tasks import cancel_if_due
 from treeship_a2a.containment.fence import pass_fence, put_up
 from treeship_a2a.containment.origins import awaiting, frames_of_work, is_app_file
-from treeship_a2a.containment.owner import Hold, Owner, detached
+from treeship_a2a.containment.owner import PROCESS, Hold, Owner, detached
 
 logger = logging.getLogger("treeship_a2a")
 
@@ -29,7 +29,7 @@ _BRISK, _SLOW = 0.01, 0.25
 #: Seconds between scans for the processes that finished tasks left behind.
 _LEFTOVER_SCAN = 2.0
 #: Seconds from SIGTERM to SIGKILL, and from the stop until SIGKILL follows at once.
-_TERM_TIME, _LAST_TERM = 0.1, 1.0
+_TERM_TIME, _LAST_TERM = 0.1, 0.5
 #: Seconds for the executor's own `cancel` to begin, before we end what it may be looking for.
 _HEAD_START = 0.008
 
@@ -40,11 +40,11 @@ class _Reaper:
         self._wake = threading.Event()
         #: Stopped owners that have had their first round.
         self._met: set[Owner] = set()
-        #: When each process was sent SIGTERM.
-        self._signalled: dict[psutil.Process, float] = {}
+        #: When each process that was sent SIGTERM is to be killed.
+        self._kill_at: dict[psutil.Process, float] = {}
         #: Loops that have yet to run the cancellations last sent to them.
         self._busy_loops: set[asyncio.AbstractEventLoop] = set()
-        self._scanned_at = self._scan_took = 0.0
+        self._scanned_at = 0.0
         with detached():
             threading.Thread(target=self._run, name="treeship-reaper", daemon=True).start()
 
@@ -56,12 +56,13 @@ class _Reaper:
 
     def _run(self) -> None:
         while True:
-            is_brisk = False
+            is_brisk, began = False, thread_time()
             try:
                 is_brisk = self._make_round()
             except Exception:
                 logger.exception("a round of ending stopped tasks' work failed")
-            self._wake.wait(_BRISK if is_brisk else _SLOW if self._owners else None)
+            rest = min(max(_BRISK, 2 * (thread_time() - began)), _TERM_TIME) if is_brisk else _SLOW
+            self._wake.wait(rest if self._owners else None)
             self._wake.clear()
 
     def _make_round(self) -> bool:
@@ -71,15 +72,17 @@ class _Reaper:
         self._met.update(new)
         self._end_in_process(stopped)
         self._fence_open_files([owner for owner in new if owner.is_fenced])
-        is_brisk = any(now < owner.cleanup_ends + 1 for owner in owners)
+        is_brisk = any(now < owner.cleanup_ends + 1 and owner.remains() for owner in owners)
         cleanups = [owner.cleanup for owner in stopped if owner.cleanup]
-        if marked := [owner for owner in (*owners, *cleanups) if owner.mark]:
+        if marked := [owner for owner in (*owners, *cleanups) if owner.may_have_processes()]:
+            doomed = [owner for owner in stopped if owner.is_fenced and not owner.is_finished]
             # A scan takes tens of milliseconds on a busy machine, so one serves every task.
-            rest = self._scan_took if is_brisk else _SLOW if stopped else _LEFTOVER_SCAN
-            if new or now >= self._scanned_at + rest:
+            rest = 0 if is_brisk else _SLOW if stopped else _LEFTOVER_SCAN
+            if now >= self._scanned_at + rest:
+                self._kill_overdue()
                 processes.scan(marked)
-                self._scanned_at, self._scan_took = monotonic(), monotonic() - now
-            self._signal([o for o in stopped if o.is_fenced and not o.is_finished])
+                self._scanned_at = monotonic()
+            self._terminate(doomed)
         for owner in owners:
             if owner.cleanup and now >= owner.cleanup_ends and not owner.cleanup.stopped_at:
                 put_up(owner.cleanup, cleanup_time=0)
@@ -144,20 +147,24 @@ class _Reaper:
                     ):
                         value.write = _fenced(value.write)
 
-    def _signal(self, owners: list[Owner]) -> None:
-        now, signalled = monotonic(), {}
+    def _terminate(self, owners: list[Owner]) -> None:
+        now, earlier, self._kill_at = monotonic(), self._kill_at, {}
         for owner in owners:
+            # A tree that keeps forking gets no more time for its late members.
+            due = min(now + _TERM_TIME, (owner.stopped_at or now) + _LAST_TERM)
             for process, name in owner.processes.copy().items():
-                since = signalled[process] = self._signalled.get(process, now)
-                with suppress(psutil.Error):  # psutil signals no other process that got its pid
-                    if process not in self._signalled:
-                        process.terminate()
-                        owner.found["process"] += 1
+                self._kill_at[process] = earlier.get(process, due)
+                if process not in earlier:
+                    with suppress(psutil.Error):  # psutil signals no other process that got its pid
+                        process.terminate() if due > now else process.kill()
+                        owner.found[PROCESS] += 1
                         logger.warning("ending %s, which a halted task started", name)
-                    # A tree that keeps forking gets no time for its late members.
-                    if now >= min(since + _TERM_TIME, (owner.stopped_at or now) + _LAST_TERM):
-                        process.kill()
-        self._signalled = signalled
+
+    def _kill_overdue(self) -> None:
+        for process, due in self._kill_at.items():
+            if monotonic() >= due:
+                with suppress(psutil.Error):
+                    process.kill()
 
 
 def _fenced(write: Any) -> Any:

@@ -53,9 +53,9 @@ class Roster:
                 duties = [duty for duty in run.duties if duty.roster is self]
                 ids = frozenset().union(*(covering(each.actors, each.gate.work) for each in duties))
                 self._account_for(run, ids, account)
-            elif run.has_returned and not run.has_anything() and not run.stopped_at:
-                run.unlist()
             else:
+                if run.has_returned:
+                    run.review()
                 account.running += not run.is_finished
         for actors, work, task_id, what in unguarded:
             if ids := covering(actors, work):

@@ -57,10 +57,12 @@ class Run(Owner):
     duties: tuple[Duty, ...] = ()
     #: The halt that stopped it. There is none if the agent that delegated it did.
     stopped_by: tuple[Duty, Verdict] | None = None
-    #: Called on its event loop, once it is stopped.
+    #: Called on its event loop once it is stopped, and dropped once its caller has been told.
     on_stop: Callable[[], None] | None = None
     #: Its executor may return and leave the task open, to work that it has started.
     has_begun = has_returned = False
+    #: From then on: whether its task is still being worked on, and whether it can be cancelled.
+    progress: Callable[[], tuple[bool, bool]] | None = None
     #: Whether its stop has been seen through, so that all that remains is a survivor.
     is_settled = False
 
@@ -75,14 +77,17 @@ class Run(Owner):
         return any(self in duty.roster.runs for duty in self.duties)
 
     def unlist(self) -> None:
-        self.on_stop = None
+        self.on_stop = self.progress = None
         for duty in self.duties:
             duty.roster.runs.discard(self)
 
-    def unlist_unless_anything_lives(self) -> None:
-        if self.mark:
+    def review(self) -> None:
+        """After its executor has returned, unlist it unless something of it lives."""
+        is_working, can_be_cancelled = self.progress() if self.progress else (False, False)
+        self.is_finished = not is_working
+        if self.may_have_processes():
             reaper.watch([self])
-        elif not self.holds or not self.has_anything():
+        elif not (is_working and can_be_cancelled) and not (self.holds and self.has_anything()):
             self.unlist()
 
 
@@ -141,4 +146,4 @@ def _tell_supervisors(runs: list[Run]) -> None:
         if run.on_stop and not run.loop.is_closed():
             run.on_stop()
         else:
-            run.asking_ends, run.is_settled = 0.0, True
+            run.asking_ends, run.is_settled, run.on_stop = 0.0, True, None

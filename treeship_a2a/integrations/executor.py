@@ -172,7 +172,7 @@ class Guard:
         """The SDK has found that the caller may cancel this task, so it may also stop it."""
         runs = runs_of(context.task_id) if _asks_for_stop(context.call_context) else []
         stop_runs((run, None) for run in runs)
-        while not all(run.is_settled for run in runs):  # noqa: ASYNC110
+        while any(run.on_stop for run in runs):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         if all(run.is_finished for run in runs):
             await self._cancel(context, *more, **keywords)

@@ -9,6 +9,7 @@ from treeship_a2a.containment.fence import Stopped
 from treeship_a2a.containment.owner import current_hold, detached
 from treeship_a2a.gate.tasks import RUN_ATTRIBUTE, Run
 from treeship_a2a.integrations import sdk_internals as sdk
+from treeship_a2a.integrations.protocol import WORKING
 from treeship_a2a.integrations.supervisor import Ending, Job
 
 Method = Callable[[Any, Any], Coroutine[Any, Any, None]]
@@ -77,6 +78,10 @@ class ExecutorJob(Job):
         status = self._fenced and self._fenced.status
         status = status or getattr(self._context.current_task, "status", None)
         return sdk.state_name(status.state) if status else None
+
+    def progress(self) -> tuple[bool, bool]:
+        # 0.3 closes the queue when the executor returns.
+        return self.state in WORKING, not getattr(self._queue, "is_closed", lambda: True)()
 
     def work(self, run: Run) -> Coroutine[Any, Any, None]:
         setattr(self._context, RUN_ATTRIBUTE, run)

@@ -27,7 +27,7 @@ from treeship_a2a.gate.gate import Gate
 from treeship_a2a.gate.tasks import Run
 from treeship_a2a.integrations import delegation
 from treeship_a2a.integrations.identity import TooManyClaims
-from treeship_a2a.integrations.protocol import FINAL, WORKING
+from treeship_a2a.integrations.protocol import FINAL
 from treeship_a2a.integrations.refusals import RELAYED_KEY, SURVIVORS_KEY, refusal_from
 
 logger = logging.getLogger("treeship_a2a")
@@ -35,6 +35,20 @@ logger = logging.getLogger("treeship_a2a")
 #: Seconds that work has to end once the time for cleanup is up.
 _LAST_CHANCE = 0.5
 
+
+class _Pace:
+    """Spreads out a crowd's answers, which would keep the loop from all else for seconds."""
+
+    _next = 0.0
+
+    async def take_turn(self) -> None:
+        wait = self._next - monotonic()
+        self._next = max(self._next, monotonic()) + 0.002
+        if wait > 0:
+            await asyncio.sleep(wait)
+
+
+_answers = _Pace()
 _stops: set[asyncio.Task[None]] = set()
 
 
@@ -71,6 +85,10 @@ class Job(ABC):
     def state(self) -> str | None:
         """The task's state as the work last published it, if it has."""
         return None
+
+    def progress(self) -> tuple[bool, bool]:
+        """Once the work has returned: whether its task goes on, and could still be cancelled."""
+        return False, False
 
     @abstractmethod
     def work(self, run: Run) -> Coroutine[Any, Any, Any]: ...
@@ -176,12 +194,10 @@ class _Supervision:
         if run.stopped_at:  # it may not have been begun yet
             self._begin_stop()
         self._hold.drop()
-        run.is_finished = not run.stopped_at and (
-            bool(has_failed) or self._job.state not in WORKING
-        )
-        run.has_returned = True
         if not run.stopped_at:
-            run.unlist_unless_anything_lives()
+            run.progress = None if has_failed else self._job.progress
+            run.review()
+        run.has_returned = True
         self._rouse()
 
     def _rouse(self, _: object = None) -> None:
@@ -218,7 +234,9 @@ class _Supervision:
             if run.is_finished and not run.found and not survivors:
                 return
             halted = await self._sign_receipt(survivors)
+            run.is_settled = True
             if not run.is_finished and job.state not in FINAL:
+                await _answers.take_turn()
                 await job.end(_ending_of_stop(halted, survivors))
         except Exception:
             logger.exception("the caller of the stopped task %r could not be told", job.task_id)
@@ -243,10 +261,11 @@ class _Supervision:
 
     async def _wait_for_end(self, recalls: "list[asyncio.Task[None]]") -> list[Remain]:
         run, pause = self._run, 0.002
+        await asyncio.wait([self._task], timeout=0.1)
         while (remains := run.remains()) and monotonic() < run.cleanup_ends + _LAST_CHANCE:
             if delegation.are_all_beyond_reach(remains, recalls):
                 break
-            await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+            await asyncio.sleep(pause := min(2 * pause, 0.1))
         for kind, what in remains:
             logger.error("a stop has not ended the %s %r of task %r", kind, what, run.task_id)
         return remains
