@@ -72,6 +72,7 @@ class Monitor:
         self._tried_at = {LEDGER: -inf, TREESHIP: -inf}
         self._started_at = monotonic()
         self._is_starting = self._is_resting = True
+        self._has_had_runs = False
         self._lock = Lock()
         #: Snapshots that the running tasks have yet to be held against, after the last that was.
         self._unapplied = deque([self.snapshot])
@@ -110,6 +111,7 @@ class Monitor:
 
     def watch(self, run: Run) -> None:
         self.roster.runs.add(run)
+        self._has_had_runs = True
         if self._is_resting:
             self._is_resting = False
             self._wake["tasks"].set()
@@ -209,7 +211,7 @@ class Monitor:
     def _tend_tasks(self) -> float:
         if self.is_closed:
             return 0
-        if monotonic() >= self.fresh_until:
+        if monotonic() >= self.fresh_until + _TICK / 5:  # under load, requests do the looking
             self.look()
         while len(self._unapplied) > 1:
             self.roster.apply(self._unapplied[0], self._unapplied[1])
@@ -220,8 +222,8 @@ class Monitor:
         self.reporter.take_in_callers()
         self._close_if_unused()
         self._is_resting = True  # first, so that a run listed from here on wakes us
-        if self.roster.runs:
-            self._is_resting = False
+        if self.roster.runs or self._has_had_runs:  # or each short task would have to wake us
+            self._is_resting = self._has_had_runs = False
         return _IDLE_TICK if self._is_resting else _TICK
 
     def _record(self) -> float:

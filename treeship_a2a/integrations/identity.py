@@ -45,6 +45,8 @@ def read_claims(
                 via += text.split()
     if not own and not via:
         return (), room < -1
+    if len(own) == 1 and not via and "," not in own[0]:
+        return uris_of(own[0]), room < -1
     # A proxy may join repeated headers with commas, which a URI may also hold.
     words = own + via
     names = dict.fromkeys(filter(None, ",".join(words).split(",")))
