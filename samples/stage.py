@@ -31,10 +31,10 @@ def wait_for_port(port: int, process: subprocess.Popen) -> None:
 
 
 @contextmanager
-def running_agent(**environment: str) -> Iterator[str]:
-    """Run agent.py under uvicorn in a process of its own, and yield its URL."""
+def running_agent(script: str = "agent.py", **environment: str) -> Iterator[str]:
+    """Run a sample agent under uvicorn in a process of its own, and yield its URL."""
     port = free_port()
-    command = [sys.executable, str(Path(__file__).with_name("agent.py")), str(port)]
+    command = [sys.executable, str(Path(__file__).with_name(script)), str(port)]
     with subprocess.Popen(command, env={**os.environ, **environment}) as process:
         try:
             wait_for_port(port, process)
@@ -51,4 +51,5 @@ def operator(*arguments: str) -> None:
 async def ask(client: Client, text: str, context: ClientCallContext | None = None) -> str:
     request = SendMessageRequest(message=new_text_message(text, role=Role.ROLE_USER))
     replies = [reply async for reply in client.send_message(request, context=context)]
-    return replies[-1].message.parts[0].text
+    last = replies[-1]
+    return (last.task.status.message if last.HasField("task") else last.message).parts[0].text

@@ -10,7 +10,8 @@ def sample(name, home):
     done = subprocess.run(
         [sys.executable, ROOT / "samples" / name], capture_output=True, text=True, check=False
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    logged = [line for line in done.stderr.splitlines() if not line.startswith("ending ")]
+    assert (done.returncode, logged) == (0, [])
     assert not (home / ".treeship-a2a").exists()
     return done.stdout
 
@@ -19,6 +20,9 @@ def test_the_incident(home):
     output = sample("incident.py", home)
     story = [
         "served: done",
+        "1 running task stopped",
+        "All of its work has ended",
+        "fetches since the halt: 0",
         "refused: halted",
         "receipt verified",
         "served again",
