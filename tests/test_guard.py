@@ -133,7 +133,8 @@ def test_an_executor_that_no_handler_runs_is_admission_only_until_guarded(
     for name in "ab":
         post(url, f"steps {name}", claiming(CRAWLER), returnImmediately=True)
         eventually((effects / f"{name}.2").exists)
-    state = cli.json("halt", CRAWLER, "--wait")["enforcement"]
+    state = cli.json("halt", CRAWLER, "--timeout", 2)["enforcement"]
+    assert state["confirmed"] == explicit
     assert outcome(url, effects, claiming(CRAWLER)) == "halted"
     assert state["tasks"]["stopped"] == 2 * explicit
     time.sleep(0.3)

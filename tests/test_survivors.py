@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from contextlib import suppress
 
 import psutil

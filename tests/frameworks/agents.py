@@ -19,7 +19,7 @@ def work(step: str) -> str:
     Args:
         step: Its name.
     """
-    script = 'for i in 1 2 3; do printf x >> "$EFFECTS/tool"; sleep 0.03; done'
+    script = 'for i in 1 2 3 4 5 6 7 8 9; do printf x >> "$EFFECTS/tool"; sleep 0.03; done'
     subprocess.run(["sh", "-c", script], check=False)
     return f"{step} is done"
 

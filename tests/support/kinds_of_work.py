@@ -5,10 +5,13 @@ directly or by the server at $TALLY.
 """
 
 import asyncio
+import importlib
 import multiprocessing
 import multiprocessing.pool
 import os
+import shutil
 import subprocess
+import sys
 import threading
 import time
 import urllib.request
@@ -284,6 +287,25 @@ async def posix_spawn(name):
 async def os_fork(name):
     if not os.fork():
         os.execvp("sh", ["sh", "-c", script(name)])
+    await wait()
+
+
+def installed_framework():
+    directory = Path(os.environ["EFFECTS"], "site-packages")
+    directory.mkdir()
+    shutil.copy(Path(__file__).with_name("framework.py"), directory)
+    sys.path.append(str(directory))
+    return importlib.import_module("framework")
+
+
+@kind
+async def shell_tool_of_a_framework(name):
+    await shared(installed_framework).through_a_queue(script(name))
+
+
+@kind
+async def daemon_thread_of_a_framework(name):
+    shared(installed_framework).through_an_event(partial(steps, name))
     await wait()
 
 

@@ -81,8 +81,7 @@ def _hold_for(coroutine: Any) -> Hold | None:
         return None
     is_apps = origins.is_app_code(coroutine) or origins.is_started_by_app()
     hold = Hold(owner, ASYNCIO_TASK, origins.name_of(coroutine), is_library=not is_apps)
-    code = origins.code_of(coroutine)
-    hold.is_given_work = code is not None and origins.takes_arguments(code)
+    hold.note_entry(coroutine)
     return hold
 
 

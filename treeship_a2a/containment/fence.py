@@ -81,7 +81,7 @@ def is_stop(error: BaseException | None) -> bool:
 
 
 def _prevent_spinning(hold: Hold, frames: list[FrameType]) -> None:
-    """A loop that swallows the stop may never again reach its pause, and would starve all others."""
+    """A loop that swallows the stop may never reach its pause again, and starve all others."""
     loop, hold.attempts = asyncio._get_running_loop(), hold.attempts + 1
     if loop and hold.attempts == 1:
         loop.call_soon(_note_turn, hold)

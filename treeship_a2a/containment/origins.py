@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from inspect import CO_VARARGS
+from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -125,6 +127,15 @@ def takes_arguments(code: CodeType) -> bool:
     return any(name not in ("self", "cls") for name in names)
 
 
+@lru_cache(maxsize=4096)
+def is_errand(code: CodeType) -> bool:
+    """Whether it is handed one thing to do, unlike a service, which loops while it lives."""
+    lines = [linecache.getline(code.co_filename, n).lstrip() for *_, n in code.co_lines() if n]
+    is_decorator = code.co_flags & CO_VARARGS
+    loops = not any(lines) or any(line.startswith("while ") for line in lines)
+    return takes_arguments(code) and not is_decorator and not loops
+
+
 def awaiting(task: "asyncio.Task[Any]") -> Iterator[Any]:
     """The task's coroutine, the one that it awaits, and so on."""
     coroutine: Any = task.get_coro()
@@ -136,6 +147,25 @@ def awaiting(task: "asyncio.Task[Any]") -> Iterator[Any]:
 def is_idle(unit: object) -> bool:
     """Whether an asyncio task or a thread has nothing to do until it is handed something."""
     if isinstance(unit, asyncio.Task):
-        return any(each.cr_code.co_qualname in _IDLE_IN for each in awaiting(unit))
-    innermost = sys._current_frames().get(getattr(unit, "ident", None) or 0)
-    return any(frame.f_code.co_qualname == "Queue.get" for frame in frames_of_work(innermost))
+        # Not deep in a library, where a request in flight waits in the same ways.
+        codes = [each.cr_code for each in awaiting(unit)]
+        codes = [code for code in codes if not code.co_filename.startswith(_OURS)]
+        return any(
+            called.co_qualname in _IDLE_IN
+            and (caller is codes[0] or is_app_file(caller.co_filename))
+            for caller, called in pairwise(codes)
+        )
+    return any(code.co_qualname == "Queue.get" for code in _stack_of(unit))
+
+
+def is_in_app_code(thread: object) -> bool:
+    """Not on an event loop, which runs anybody's."""
+    files = [code.co_filename for code in _stack_of(thread)]
+    return any(map(is_app_file, files)) and not any(file.startswith(_ASYNCIO) for file in files)
+
+
+def _stack_of(thread: object) -> Iterator[CodeType]:
+    frame = sys._current_frames().get(getattr(thread, "ident", None) or 0)
+    while frame:
+        yield frame.f_code
+        frame = frame.f_back

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NamedTuple
 
-from treeship_a2a.containment.origins import is_idle
+from treeship_a2a.containment import origins
 
 EXECUTOR, ASYNCIO_TASK, THREAD = "executor", "asyncio task", "thread"
 POOL_WORK, PROCESS, DELEGATION = "pool job", "process", "delegated task"
@@ -27,14 +27,16 @@ class Remain(NamedTuple):
 class Hold:
     """One thread, asyncio task or pool job that was started for a task.
 
-    What a library starts to run its own code is the process's, until the task turns out to wait
-    for it.
+    What a library starts to run its own code is the process's, unless the task turns out to wait
+    for it, or it is a single errand.
     """
 
     #: The asyncio task, the thread or the pool's future.
     unit: Any = None
-    #: Whether it was started with arguments, unlike a library's service loop.
+    #: Whether it was started with arguments, unlike most of a library's services.
     is_given_work = False
+    #: Whether it was, and is not a loop either.
+    is_errand = False
     #: Whether another conversation has used it, which makes it the process's for good.
     is_shared = False
     #: Whether it waits for an answer that its stop needs, and should not be cancelled just yet.
@@ -62,18 +64,31 @@ class Hold:
             return not (unit.done() or unit.get_loop().is_closed())
         return unit._job in unit._cache if hasattr(unit, "_job") else self in self.owner.holds
 
+    def note_entry(self, work: Any) -> None:
+        if self.is_library and (code := origins.code_of(work)):
+            self.is_given_work = origins.takes_arguments(code)
+            self.is_errand = origins.is_errand(code)
+
     def is_owned(self) -> bool:
+        if not self.is_library:
+            return not self.is_shared
+        if self.owner.is_finished:  # unless what the task left behind still waits for it
+            starter = self.starter
+            if not (starter and starter.is_alive() and starter.is_owned()):
+                return False
         if not self.is_claimed and isinstance(unit := self.unit, asyncio.Task):
             self.is_claimed = is_awaited(unit)
-        if self.is_library and self.owner.is_finished:  # unless what it left behind still waits
-            starter = self.starter
-            return bool(self.is_claimed and starter and starter.is_alive() and starter.is_owned())
+            if self.owner.stopped_at and origins.is_idle(unit):  # it keeps a session open
+                self.is_errand = False
+            return (self.is_claimed or self.is_errand) and not self.is_shared
+        if not self.is_claimed and self.is_errand and (thread := self.unit):
+            self.is_claimed = not thread.daemon or origins.is_in_app_code(thread)
         return self.is_claimed and not self.is_shared
 
     def is_working(self) -> bool:
         """What a finished task left to wait for others, as in keeping a session open, is not."""
         is_owned = self.is_alive() and self.is_owned()
-        return is_owned and not (self.owner.is_finished and is_idle(self.unit))
+        return is_owned and not (self.owner.is_finished and origins.is_idle(self.unit))
 
 
 class Owner:

@@ -45,8 +45,8 @@ def _following_thread(start: Any) -> Any:
         if holding.get() is None or hasattr(thread, _HOLD) or (owner := pass_fence()) is None:
             return start(thread)
         hold = Hold(owner, THREAD, thread.name, is_library=not origins.runs_app_code(thread))
-        code = origins.code_of(getattr(thread, "_target", None))
-        hold.unit, hold.is_given_work = thread, code is not None and origins.takes_arguments(code)
+        hold.unit = thread
+        hold.note_entry(getattr(thread, "_target", None))
         setattr(thread, _HOLD, hold)
         thread.run = MethodType(partial(_run_thread, hold, thread.run), thread)  # as Sentry expects
         owner.holds.add(hold)
