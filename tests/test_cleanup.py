@@ -1,12 +1,13 @@
 """A stop does at least what CancelTask does, and lets a task clean up after itself."""
 
 import asyncio
+import queue
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -226,3 +227,53 @@ def test_without_containment_work_goes_on_and_is_named(stop, workspace, effects,
     children[0].kill()
     children[0].wait()
     assert halt(workspace, "*")["confirmed"]
+
+
+@pytest.mark.parametrize("shape", ["with", "async generator", "finally under way"])
+def test_cleanup_in_other_shapes(stop, effects, shape):
+    @contextmanager
+    def lock():
+        yield
+        mark(effects / "released")
+
+    def hold(trace):
+        with lock():
+            mark(trace)
+            time.sleep(0.4)
+
+    async def events(trace, pause):
+        try:
+            mark(trace)
+            yield await asyncio.sleep(pause)
+        finally:
+            await asyncio.sleep(0.5)
+            mark(effects / "released")
+
+    async def work(trace):
+        if shape == "with":
+            await asyncio.to_thread(hold, trace)
+        async for _ in events(trace, 600 * (shape != "finally under way")):
+            pass
+
+    assert stop(work)["confirmed"]
+    assert (effects / "released").exists()
+
+
+def test_a_consumer_that_nothing_will_wake_is_no_survivor(stop):
+    async def work(trace):
+        jobs = queue.Queue()
+        threading.Thread(target=lambda: mark(jobs.get()), daemon=True).start()
+        await wait(trace)
+
+    assert stop(work, timeout=3)["confirmed"]
+
+
+@pytest.mark.parametrize("call", ["get", "put"])
+def test_a_job_that_is_blocked_on_a_queue_is_woken(stop, call):
+    async def work(trace):
+        bridge = queue.Queue(1)
+        mark(trace)
+        while True:
+            await asyncio.to_thread(*([bridge.get] if call == "get" else [bridge.put, 1]))
+
+    assert stop(work, timeout=3)["confirmed"]

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 from support import isolation
-from support.kinds_of_work import KINDS
+from support.indirect_work import KINDS
 from support.ledgers import refusals
 from support.servers import serve_in_process, serve_in_thread
 from support.traces import assert_grows, assert_still, halt, start, tally_app
@@ -25,7 +25,7 @@ def agent(request, tmp_path_factory):
     effects = tmp_path_factory.mktemp("agent")
     with pytest.MonkeyPatch.context() as patch, serve_in_thread(tally_app(effects)) as tally:
         isolation.isolate(effects, patch)
-        workspace, factory = Workspace(), "support.kinds_of_work:make_app"
+        workspace, factory = Workspace(), "support.indirect_work:make_app"
         with serve_in_process(effects, factory=factory, TALLY=tally, **SET_UPS[request.param]) as s:
             yield SimpleNamespace(url=s.url, workspace=workspace, effects=effects)
             halt(workspace, "*", 2)

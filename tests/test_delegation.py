@@ -1,10 +1,13 @@
 """A stop travels down a chain of agents with plain SDK clients, and a refusal travels up."""
 
 import asyncio
+import threading
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
-from support.agent import make_app
+from starlette.responses import Response
+from support.agent import Worker, make_app
 from support.clients import as_user, connect, send, state_of
 from support.commands import eventually, old_sdk_python
 from support.ledgers import refusals
@@ -20,6 +23,7 @@ from support.traces import (
 )
 
 from treeship_a2a import Halted, Workspace, guard_client
+from treeship_a2a.integrations import executor
 
 MODES = {
     "streaming": {"streaming": True},
@@ -145,3 +149,81 @@ def test_a_halt_with_exemptions_names_the_services_to_exempt_too(workspace, serv
     eventually(lambda: len(cli.json("status")["gates"][0]["points"]) == 2)
     output = cli("halt", "*", "--exempt-agents", "agent://pager", "--wait").stdout
     assert "exempt it too: agent://billing, agent://front" in output
+
+
+def answering_with(status, body, app):
+    """A gateway that lets each send through to `app`, and gives its own answer."""
+
+    async def gateway(scope, receive, send):
+        if scope.get("method") != "POST":
+            return await app(scope, receive, send)
+        request = await receive()
+
+        async def again():
+            return request
+
+        if b"SendMessage" not in request["body"]:
+            return await app(scope, again, send)
+        await app(scope, again, lambda _: asyncio.sleep(0))
+        return await Response(body, status, media_type="application/json")(scope, again, send)
+
+    return gateway
+
+
+@pytest.mark.parametrize(
+    ("status", "body"), [(504, ""), (200, "{"), (200, '{"jsonrpc":"2.0","result":{"task":1}}')]
+)
+def test_a_task_whose_answer_was_lost_is_recalled(
+    workspace, serve, effects, tmp_path, status, body
+):
+    work = lambda name: asyncio.to_thread(keep_marking, effects / name)  # noqa: E731
+    last = answering_with(status, body, app_doing(effects, work, workspace=tmp_path / "theirs"))
+    url = serve(app_doing(effects, relaying(serve(last), **MODES["returned at once"])))
+    try:
+        assert final_status(url, start(url, "do", "ann"), "ann")["state"] == "TASK_STATE_FAILED"
+        assert_grows(effects / "ann")
+        assert halt(workspace, "ann")["confirmed"]
+        assert_still(effects / "ann")
+    finally:
+        halt(Workspace(tmp_path / "theirs"), "*")
+
+
+def test_a_refused_message_gives_no_hold_on_anothers_task(workspace, serve, effects, last):
+    bobs = start(last.url, "do", "bob", user="relay")
+    last.workspace.halt("agent://mallory")
+
+    async def work(name):
+        async with connect(last.url, headers=as_user("mallory"), streaming=False) as client:
+            with suppress(Exception):
+                await send(client, "do x", SimpleNamespace(id=bobs, context_id=""))
+        await asyncio.to_thread(keep_marking, effects / name)
+
+    start(serve(app_doing(effects, work)), "do", "ann")
+    assert_grows(effects / "ann")
+    assert halt(workspace, "ann", timeout=3)["confirmed"]
+    assert_grows(effects / "bob")
+
+
+def test_a_task_that_works_while_it_waits_for_input_is_recalled(
+    workspace, serve, effects, last, monkeypatch
+):
+    async def ask(_self, name, _context, updater):
+        threading.Thread(target=keep_marking, args=[effects / name], daemon=True).start()
+        await updater.requires_input()
+        updater.complete = lambda: asyncio.sleep(0)
+
+    monkeypatch.setattr(Worker, "ask_back", ask, raising=False)
+    start(serve(app_doing(effects, relaying(last.url, "ask_back", streaming=False))), "do", "ann")
+    assert_grows(effects / "ann")
+    assert halt(workspace, "ann")["confirmed"]
+    assert_still(effects / "ann")
+
+
+def test_a_worker_does_not_vouch_for_a_task_that_another_runs(
+    workspace, serve, effects, last, monkeypatch
+):
+    start(serve(app_doing(effects, relaying(last.url))), "do", "ann")
+    assert_grows(effects / "ann")
+    monkeypatch.setattr(executor, "runs_of", lambda _task_id: [])
+    (survivor,) = halt(workspace, "ann", timeout=1)["survivors"]
+    assert "has survivors there" in survivor["what"]

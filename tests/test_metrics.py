@@ -11,9 +11,9 @@ def test_metrics_through_opentelemetry_carry_no_callers_text(workspace):
         from opentelemetry.sdk.metrics import MeterProvider
         from opentelemetry.sdk.metrics.export import InMemoryMetricReader
         from support.ledgers import Gate, refuse
-        from treeship_a2a.gate import recorder
+        from treeship_a2a.gate import budget
 
-        recorder.PER_ACTOR = 3
+        budget.PER_ACTOR = 3 * budget.RECEIPT
         gate = Gate()  # before the provider, as a middleware's may be
         reader = InMemoryMetricReader()
         metrics.set_meter_provider(MeterProvider(metric_readers=[reader]))

@@ -27,7 +27,7 @@ def test_work_is_refused_and_no_coverage_is_claimed_falsely(
     is_guarded = MOVES[move] != "reached no guard"
     eventually(lambda: ("running" in cli.json("status")["gates"][0]["coverage"]) == is_guarded)
 
-    state = cli.json("halt", "*", "--exempt-agents", "ops", "--timeout", 10)["enforcement"]
+    state = cli.json("halt", "*", "--exempt-agents", "ops", "--timeout", 2)["enforcement"]
     assert state["tasks"]["stopped"] == is_guarded
     assert any("admission only" in note for note in state["notes"]) != is_guarded
     assert outcome(url, effects, as_user("crawler")) == outcome(url, effects) == "halted"

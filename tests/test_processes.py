@@ -16,8 +16,8 @@ from support.ledgers import audit, refusals, refuse
 
 from treeship_a2a import Gate, Workspace
 from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.receipts import Verdict
-from treeship_a2a.gate import recorder
+from treeship_a2a.core.receipts import Refusal, Verdict
+from treeship_a2a.gate import budget
 
 CRAWLER = "agent://crawler"
 
@@ -159,7 +159,7 @@ def test_a_flood_past_the_budget_is_refused_and_summarised(workspace):
     gate = Gate()
     errors = [error for _ in range(21) for error in refuse(CRAWLER, 500, gate)]
     with_receipt = sum(error.receipt is not None for error in errors)
-    assert recorder.PER_ACTOR <= with_receipt < recorder.PER_ACTOR + 50
+    assert 0 <= with_receipt - budget.PER_ACTOR // budget.RECEIPT < 50
     assert refuse("agent://other", 1, gate)[0].receipt
     eventually(lambda: audit(Workspace())["refusals"]["total"] == 10_501)
     assert len(refusals(workspace)) < with_receipt + 20
@@ -168,11 +168,11 @@ def test_a_flood_past_the_budget_is_refused_and_summarised(workspace):
 @pytest.mark.parametrize("names", [1, 10**6])
 def test_claims_never_spend_an_authenticated_actors_budget(names):
     def verdict(actor, trust):
-        return Verdict(None, actor, trust, Actors((CRAWLER,)), "task", 0, 0)
+        return Refusal(Verdict(None, actor, trust, Actors((CRAWLER,)), "task", 0, 0), "check", {})
 
-    allowance = recorder.Budget(0)
+    allowance = budget.Budget(0)
     claims = (verdict(f"{CRAWLER}{number % names or ''}", "claimed") for number in range(100_100))
     signed = sum(allowance.spend(claim, 0) for claim in claims)
-    assert signed == (recorder.PER_ACTOR if names == 1 else recorder.PER_PROCESS)
+    assert signed * budget.RECEIPT == (budget.PER_ACTOR if names == 1 else budget.ANONYMOUS)
     assert allowance.spend(verdict(CRAWLER, "authenticated"), 0)
     assert allowance.spend(verdict(CRAWLER, "claimed"), 60)

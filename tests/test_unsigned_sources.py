@@ -121,9 +121,9 @@ def test_a_marker_as_people_save_it(marker, encoding):
         (text_of(exempt_agents="a"), ["loop"], True),
         (text_of(scope="everything"), 3, True),
         (text_of(schema_version=2, expires_at="2001-01-01T00:00:00Z"), ["loop"], True),
-        ('{"scope": "global"', ["loop"], True),
-        ("[]", ["loop"], True),
-        ("", ["loop"], True),
+        ('{"scope": "global"', 3, True),
+        ("[]", 3, True),
+        ("", 3, True),
     ],
 )
 def test_its_terms_and_what_makes_no_sense(workspace, marker, cli, text, stopped, flagged):

@@ -31,6 +31,14 @@ class WorkspaceError(TreeshipError):
     """The workspace, its key or its ledger cannot be used."""
 
 
+class LedgerBusy(WorkspaceError):
+    """Someone else holds a lock on the ledger. Nothing was written."""
+
+
+class OutcomeUnknown(WorkspaceError):
+    """A commit was sent and not answered, so it may yet take effect."""
+
+
 class NoWorkspace(WorkspaceError):
     """There is no workspace at that place."""
 

@@ -16,32 +16,35 @@ Stamp = tuple[int, int, int, int]
 #: Seconds. File times tick coarsely, so a second change can hide behind the stamp of the first.
 COARSEST_TICK = 2.0
 #: A changed path is read again after each of these delays.
-_SETTLING_DELAYS = (0.02, COARSEST_TICK)
+SETTLING_DELAYS = (0.02, COARSEST_TICK)
 
 
-def stamp_of(path: str) -> Stamp | None:
+def stamp_of(path: str, *, counts_dead_links: bool = False) -> Stamp | None:
     """What changes when a file or directory does; None when there is none."""
     try:
-        status = os.stat(path)
+        status = os.stat(path, follow_symlinks=not counts_dead_links)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    if stat.S_ISLNK(status.st_mode):
+        with suppress(OSError):
+            status = os.stat(path)
     # On Windows, ctime is when it was created.
     return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
 
 
 class WatchedPath:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, counts_dead_links: bool = False) -> None:
+        self.path, self._counts_dead_links = path, counts_dead_links
         self._name = str(path)
         self.stamp: Stamp | None = None
         self._reread_at = [0.0]
 
     def needs_reading(self) -> bool:
-        stamp = stamp_of(self._name)
+        stamp = stamp_of(self._name, counts_dead_links=self._counts_dead_links)
         if stamp != self.stamp:
             self.stamp = stamp
-            age = time.time() - stamp[2] / 1e9 if stamp else _SETTLING_DELAYS[-1]
-            self._reread_at = [time.monotonic() + d for d in _SETTLING_DELAYS if age < d]
+            age = time.time() - stamp[2] / 1e9 if stamp else SETTLING_DELAYS[-1]
+            self._reread_at = [time.monotonic() + d for d in SETTLING_DELAYS if age < d]
             return True
         if self._reread_at and time.monotonic() >= self._reread_at[0]:
             del self._reread_at[0]

@@ -164,4 +164,8 @@ def _default_directory() -> Path:
     if named and not os.path.isabs(os.path.expanduser(named)):
         # Two processes started in different directories would obey different workspaces.
         raise InvalidInput(f"$TREESHIP_A2A_HOME must be an absolute path, not {named!r}")
-    return _absolute(named or "~/.treeship-a2a")
+    if not os.path.isabs(path := os.path.expanduser(named or "~/.treeship-a2a")):
+        if _secret("TREESHIP_A2A_LEDGER") and _secret("TREESHIP_A2A_ROOT"):
+            return _absolute("/.treeship-a2a")  # such a replica keeps nothing there
+        raise InvalidInput("this process has no home directory: set $TREESHIP_A2A_HOME")
+    return _absolute(path)

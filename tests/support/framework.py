@@ -25,3 +25,20 @@ def through_an_event(tool):
     done = threading.Event()
     threading.Thread(target=call_and_signal, args=({"tool": tool}, done), daemon=True).start()
     return done
+
+
+class Runtime:
+    """Delivers each message in an asyncio task of its own, which nobody awaits."""
+
+    def __init__(self):
+        self.messages, self.deliveries = [], set()
+        self.service = asyncio.create_task(self.serve())
+
+    async def serve(self):
+        while True:
+            if self.messages:
+                self.deliveries.add(asyncio.create_task(self.deliver(self.messages.pop())))
+            await asyncio.sleep(0.01)
+
+    async def deliver(self, handler):
+        await handler()

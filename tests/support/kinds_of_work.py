@@ -5,13 +5,10 @@ directly or by the server at $TALLY.
 """
 
 import asyncio
-import importlib
 import multiprocessing
 import multiprocessing.pool
 import os
-import shutil
 import subprocess
-import sys
 import threading
 import time
 import urllib.request
@@ -290,25 +287,6 @@ async def os_fork(name):
     await wait()
 
 
-def installed_framework():
-    directory = Path(os.environ["EFFECTS"], "site-packages")
-    directory.mkdir()
-    shutil.copy(Path(__file__).with_name("framework.py"), directory)
-    sys.path.append(str(directory))
-    return importlib.import_module("framework")
-
-
-@kind
-async def shell_tool_of_a_framework(name):
-    await shared(installed_framework).through_a_queue(script(name))
-
-
-@kind
-async def daemon_thread_of_a_framework(name):
-    shared(installed_framework).through_an_event(partial(steps, name))
-    await wait()
-
-
 async def by_multiprocessing(method, name):
     process = multiprocessing.get_context(method).Process(target=steps, args=(name,))
     process.start()
@@ -319,7 +297,7 @@ for method in ("fork", "spawn", "forkserver"):
     KINDS[f"multiprocessing_{method}"] = partial(by_multiprocessing, method)
 
 
-def make_app():
+def make_app(kinds=KINDS):
     from support.agent import Worker, guarded_app
 
     if os.environ.get("TRACED"):
@@ -328,6 +306,6 @@ def make_app():
 
         sentry_sdk.init(auto_enabling_integrations=False)
         ThreadingInstrumentor().instrument()
-    for behaviour, work in KINDS.items():
+    for behaviour, work in kinds.items():
         setattr(Worker, behaviour, lambda _self, name, *_, work=work: work(name))
     return guarded_app(os.environ["EFFECTS"])

@@ -1,6 +1,8 @@
 """Whether an order has taken effect: every gate has applied it, and the covered work has ended."""
 
 import time
+from contextlib import suppress
+from math import inf
 
 from treeship_a2a.admin.fleet import Report, read_gates
 from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, uris_of
@@ -9,7 +11,7 @@ from treeship_a2a.core.receipts import GUARD_STAGES
 from treeship_a2a.core.records import Record
 from treeship_a2a.core.reports import HEARTBEAT, OUTCOMES, PRESUMED_WORKING_FOR, UNGUARDED
 from treeship_a2a.core.text import count
-from treeship_a2a.errors import WorkspaceError
+from treeship_a2a.errors import LedgerBusy, WorkspaceError
 from treeship_a2a.ledger.reader import Reader
 
 #: Seconds that an order waits for confirmations unless told otherwise.
@@ -20,25 +22,42 @@ _ADVICE = {
     "gate": "kill it if it is frozen or cut off; if it is gone, run `gates forget` with its host",
     "process": "kill it on that host",
     "delegated task": "cancel it there, or halt that agent",
+    "queued job": "wait for it, or have the worker call checkpoint(context)",
     UNGUARDED: "a halt cannot reach it: restart that gate's process",
 }
 
 
 def await_gates(reader: Reader, order: Record, timeout: float, expect_hosts: int = 0) -> Report:
     """Wait until `order` is confirmed or cannot be, and say how it stands."""
-    deadline = time.monotonic() + timeout
+    deadline, while_it_stood = time.monotonic() + timeout, None
     while True:
         began = time.monotonic()
         try:
             state = _enforcement(reader, order, expect_hosts)
         except WorkspaceError as error:
-            state = _summary([], [], [], expect_hosts, [f"the gates cannot be listed: {error}"])
+            state = _summary([], [], [], expect_hosts, [])
+            state["not_known"] = f"whether any gate obeys, as they cannot be listed: {error}"
         is_final = (
             not state["survivors"] and not state["lagging"] and state["hosts"] >= expect_hosts
         )
-        if is_final or time.monotonic() >= deadline:
+        if _stands(reader, order):
+            while_it_stood = state
+        elif while_it_stood and is_final and _has_lost_sight(while_it_stood, state):
+            while_it_stood["notes"].append("the halt ended before all of its work had")
+            return while_it_stood
+        if (is_final and not state["not_known"]) or time.monotonic() >= deadline:
             return state
         time.sleep(max(0.005, 4 * (time.monotonic() - began)))
+
+
+def _stands(reader: Reader, order: Record) -> bool:
+    halt = reader.book.issued.get(order.id)
+    return bool(halt and order.id not in reader.book.lifts and not halt.has_expired(time.time()))
+
+
+def _has_lost_sight(before: Report, after: Report) -> bool:
+    """Gates hold work against a halt that has ended only if that halt stopped it."""
+    return bool(after["tasks"]["stopped"] < sum(before["tasks"].values()))
 
 
 def survivors_on(gates: list[Report], halt_id: str | None = None) -> list[Report]:
@@ -58,12 +77,15 @@ def _survivor(gate: Report, kind: str, what: str, task_id: str | None = None) ->
 
 
 def _enforcement(reader: Reader, order: Record, expect_hosts: int) -> Report:
-    reader.refresh()  # a gate may confirm by naming a later order
+    with suppress(LedgerBusy):
+        reader.refresh()  # a gate may confirm by naming a later order
     live, vanished = read_gates(reader)
     halt = reader.book.issued.get(order.id)
-    survivors = []
+    position, survivors = reader.follower.held.get(order.digest, inf), []
     for gate in live + vanished:
-        gate["confirmed"] = gate["verified"] and gate["applied"] >= order.seq
+        gate["confirmed"] = gate["verified"] and (
+            gate["applied"] >= position or order.id in gate["loose"]
+        )
         gate["tasks"] = gate["tasks"].get(order.id, dict.fromkeys(OUTCOMES, 0))
         survivors += _unended(gate, halt) if halt else []
         if not gate["confirmed"] and not gate["dead"] and (gate in live or _matters(gate, halt)):
@@ -115,12 +137,15 @@ def _summary(
         notes.append(f"{_names(unverified)} cannot confirm without an enrolled key: see `status`")
     if hosts < expect_hosts:
         notes.append(f"{hosts} of the {expect_hosts} hosts expected have confirmed")
+    silent = [each for each in survivors if each["kind"] == "gate"] or None
     if older := [g for g in live if g["tasks"]["stopped"] and not g["accounts_for_work"]]:
         notes.append(
             f"{_names(older)} is too old to end or report its tasks' threads and processes"
         )
     return {
         "confirmed": bool(live) and hosts >= expect_hosts and not survivors,
+        "not_known": silent
+        and f"whether work goes on at {_names(silent)}, which has not confirmed",
         "enforcing": len(enforcing),
         "lagging": len(live) - len(enforcing),
         "hosts": hosts,

@@ -1,9 +1,7 @@
 """Firing the switch on purpose: a stop that was never fired may as well not work."""
 
 import json
-import os
 import re
-import shlex
 import subprocess
 import time
 from collections.abc import Callable, Iterable
@@ -58,7 +56,7 @@ def drill_agent(workspace: Workspace, url: str, headers: Iterable[str]) -> dict[
 
 def drill_hook(workspace: Workspace, host: str | None, project: Path | None) -> dict[str, Any]:
     hosts = [hook_install.HOSTS[name] for name in ([host] if host else hook_install.HOSTS)]
-    files = [each.settings_file(project) for each in hosts]
+    files = {each.settings_file(project): each for each in hosts}
     installed = {
         file: commands for file in files if (commands := hook_install.installed_commands(file))
     }
@@ -68,8 +66,8 @@ def drill_hook(workspace: Workspace, host: str | None, project: Path | None) -> 
             "run `hook install`, or give --project"
         )
     for file, commands in installed.items():
-        if hook_install.hooks_are_disabled(file):
-            raise DrillFailed(f"{file} has disableAllHooks, so the hook never runs")
+        if cause := hook_install.why_it_is_skipped(files[file], file, project):
+            raise DrillFailed(f"the hook in {file} never runs: {cause}")
         for command in commands:
             result = _drill_command(workspace, command)
     unproven = ["that the host fires the hook: Codex skips one until it is trusted with /hooks"]
@@ -194,7 +192,7 @@ def _drill_command(workspace: Workspace, command: str) -> dict[str, Any]:
 def _fire(command: str, actor: str) -> subprocess.CompletedProcess[str]:
     """Run the command as a host does. Its last --actor wins."""
     call = {"hook_event_name": "PreToolUse", "tool_name": "Drill", "tool_input": {}}
-    words = shlex.split(command, posix=os.name == "posix")
+    words = hook_install.words_of(command)
     try:
         return subprocess.run(  # noqa: S603
             [*words, "--actor", actor],

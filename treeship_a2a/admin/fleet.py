@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from treeship_a2a.core.reports import HEARTBEAT, LIVE_FOR, decode_report
+from treeship_a2a.core.reports import GONE_AFTER, HEARTBEAT, LIVE_FOR, decode_report
 from treeship_a2a.errors import InvalidInput, InvalidRecord, WorkspaceError
 from treeship_a2a.ledger.reader import Reader
 from treeship_a2a.settings import host_name, process_space
@@ -13,8 +13,6 @@ Report = dict[str, Any]
 
 #: Seconds for which a silent gate is shown, and a dead one that left nothing running.
 SHOWN_FOR, DEAD_SHOWN_FOR = 7 * 86_400.0, 300.0
-#: Seconds of silence after which a gate that was shutting down has exited.
-_GONE_AFTER = 2.0
 MAX_CALLERS_SHOWN = 200
 
 
@@ -28,6 +26,8 @@ def read_gates(reader: Reader) -> tuple[list[Report], list[Report]]:
     # One entry a gate, however many rows hold a copy of its report.
     newest = {each["id"]: each for each in sorted(reports, key=lambda each: -each["age"])}
     reports = sorted(newest.values(), key=lambda each: (each["host"], each["pid"], each["id"]))
+    has_lost_records = reader.follower.has_lost_records()
+    loose = {order.id for order in reader.book.loose.copy().values()}
     for report in reports:
         order = reader.book.orders.get(report["last_order"])
         report["applied"] = reader.follower.held.get(order.digest, -1) if order else -1
@@ -36,7 +36,8 @@ def read_gates(reader: Reader) -> tuple[list[Report], list[Report]]:
         report["current"] = (
             report["verified"]
             and report["applied"] >= reader.follower.applied
-            and not reader.book.loose
+            and not has_lost_records
+            and loose.issubset(report["loose"])
         )
     _note_deaths(reader, reports)
     live = [each for each in reports if each["age"] <= LIVE_FOR and not each["dead"]]
@@ -72,7 +73,7 @@ def _note_deaths(reader: Reader, reports: list[Report]) -> None:
     host, spaces = host_name(), (process_space(), *([] if reader.ledger.remote else [None]))
     for gate in reports:
         is_here = gate["host"] == host and gate["process_space"] in spaces
-        has_left = gate["leaving"] and gate["verified"] and gate["age"] > _GONE_AFTER
+        has_left = gate["leaving"] and gate["verified"] and gate["age"] > GONE_AFTER
         gate["dead"] = _is_dead(gate["pid"]) if is_here else has_left
     if dead := [gate for gate in reports if gate["dead"]]:
         from treeship_a2a.containment.processes import by_family  # slow to import

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from treeship_a2a.admin.workspace import Workspace, checked_text, operator_name
+from treeship_a2a.admin.terms import checked_text, operator_name
+from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.ed25519 import format_public_key, key_id, parse_public_key
 from treeship_a2a.core.keys import RIGHTS, Key, Keyring
-from treeship_a2a.core.records import KEY
+from treeship_a2a.core.records import KEY, MAX_DIGESTS
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.files import sync_directory
 from treeship_a2a.ledger.workspace import create_key, successor_file
@@ -110,10 +111,19 @@ def rotate_key(workspace: Workspace) -> tuple[Key, Key]:
 
 
 def _retire(workspace: Workspace, pen: Pen, key: Key) -> None:
-    known = [*workspace.reader.book.orders.copy().values(), *pen.orders]
-    orders = [order.digest for order in known if order.kid == key.id]
-    payload = {"action": "retire", "key_id": key.id, "orders": orders}
-    pen.add(KEY, payload, {"by": operator_name(None)})
+    book, meta = workspace.reader.book, {"by": operator_name(None)}
+    signed = [order for order in (*book.orders.copy().values(), *pen.orders) if order.kid == key.id]
+    # Version 0.1.0 reads the retirement's own list alone, so lifted halts come last.
+    digests = [order.digest for order in sorted(signed, key=lambda order: order.id in book.lifts)]
+    own, *rest = [digests[at : at + MAX_DIGESTS] for at in range(0, len(digests) or 1, MAX_DIGESTS)]
+    more = [
+        pen.add(KEY, {"action": "keep", "key_id": key.id, "orders": part}, meta) for part in rest
+    ]
+    payload: dict[str, Any] = {"action": "retire", "key_id": key.id, "orders": own}
+    if more:  # a key that retires itself has signed these too
+        payload["more"] = [record.digest for record in more]
+        payload["orders"] = own + payload["more"]
+    pen.add(KEY, payload, meta)
 
 
 def _find(keyring: Keyring, name: str) -> Key:

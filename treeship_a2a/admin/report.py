@@ -34,6 +34,8 @@ def who_signed(event: dict[str, Any]) -> str:
 
 
 def what_happened(event: dict[str, Any]) -> str:
+    if cause := event.get("unchained"):
+        return f"{_action(event)} [given outside the chain, as {cause}]"
     return _action(event) + _ORIGINS.get(event["origin"], "")
 
 
@@ -59,6 +61,10 @@ def _action(event: dict[str, Any]) -> str:
         case "start" | "seal" as action:
             name = f" ({event['name']})" if event.get("name") else ""
             return f"{'started' if action == 'start' else 'sealed'} {event.get('session')}{name}"
+        case "keep":
+            return f"listed orders of {event.get('key')} for its retirement"
+        case "join":
+            return "brought into the chain what had been given outside it"
         case "recover":
             return "NOTICED THAT THE LEDGER HAD LOST RECORDS"
         case other:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from treeship_a2a.admin.workspace import Workspace, checked_text, operator_name
-from treeship_a2a.core.records import KEY, SESSION, Record
+from treeship_a2a.admin.terms import checked_text, operator_name
+from treeship_a2a.admin.workspace import Workspace
+from treeship_a2a.core.audit import context_terms
+from treeship_a2a.core.records import KEY, MAX_DIGESTS, SESSION, Record
 from treeship_a2a.core.text import parse_time, to_base64url, without_empty
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.ledger.base import Search
@@ -43,17 +45,18 @@ def seal_session(
     reader.refresh()
     # The long scan comes before the lock, so that servers keep refusing meanwhile.
     scanned_to = follower.tip.seq
-    cited = reader.ledger.cited_halts(follower.session.seq if follower.session else -1)
+    cited = reader.ledger.cited_halts(Search(follower.session.seq if follower.session else -1))
     with workspace.writer.appending("lift") as pen, reader.lock:
         if not accept_loss:
             reader.require_whole()
-        cited |= reader.ledger.cited_halts(scanned_to, pen.query)
+        cited |= reader.ledger.cited_halts(Search(scanned_to), pen.query)
         start = follower.session
+        context = [order.digest for order in _context(reader, start, cited)] if start else []
         payload = {
             "action": "seal",
             "head": pen.head,
             "count": pen.seq - (start.seq if start else 0) + 1,
-            "context": [order.digest for order in _context(reader, start, cited)] if start else [],
+            **context_terms(context)[-1 if len(context) > MAX_DIGESTS else 0],
             "written_off": list(follower.faults),
         }
         seal = pen.add(SESSION, without_empty(payload), {"by": operator_name(None)})
@@ -78,11 +81,15 @@ def package_records(workspace: Workspace, seal: Record) -> Iterator[bytes]:
     """The earlier orders that the seal names, then the session from its start to the seal."""
     reader = workspace.reader
     by_digest = {order.digest: order for order in reader.book.orders.copy().values()}
-    for digest in seal.payload.get("context", ()):
+    first, context = seal.seq - seal.payload["count"], seal.payload.get("context", ())
+    if "context_digest" in seal.payload:
+        start = _session_records(reader, "start")[seal.session]
+        cited = reader.ledger.cited_halts(Search(first, seal.seq))
+        context = [order.digest for order in _context(reader, start, cited)]
+    for digest in context:
         if digest not in by_digest:
             raise WorkspaceError(f"the ledger has lost an order that {seal.session} needs")
         yield by_digest[digest].encode()
-    first = seal.seq - seal.payload["count"]
     for row in reader.ledger.rows(Search(after_seq=first - 1, before_seq=seal.seq + 1)):
         yield row.record
 

@@ -2,12 +2,24 @@
 
 from contextlib import closing, suppress
 
+from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.errors import NoWorkspace, WorkspaceError
 from treeship_a2a.ledger.creation import create_workspace
 from treeship_a2a.ledger.reader import Reader
 from treeship_a2a.ledger.sqlite import ledger_at
 from treeship_a2a.ledger.workspace import read_config, write_config
 from treeship_a2a.settings import Location
+
+
+def upgrade(workspace: Workspace) -> tuple[bool, list[str]]:
+    """Bring the ledger's schema up to date. Returns whether that did anything, and what is left."""
+    ledger = workspace.reader.ledger
+    before = ledger.shortcomings()
+    try:
+        ledger.upgrade()
+    except WorkspaceError as error:  # most operators' roles may not
+        return False, [*before, str(error)]
+    return (after := ledger.shortcomings()) != before, after
 
 
 def initialise(location: Location, passphrase: str | None = None) -> str:

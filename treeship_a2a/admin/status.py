@@ -7,8 +7,12 @@ from typing import Any
 from treeship_a2a.admin.confirmation import await_gates, survivors_on
 from treeship_a2a.admin.fleet import Report, read_gates, recent_callers
 from treeship_a2a.admin.workspace import Workspace, how_to_end
+from treeship_a2a.core.halts import LEDGER, Halt
+from treeship_a2a.core.state import UNCHAINED, tells_of_loss
+from treeship_a2a.core.text import count
 from treeship_a2a.errors import WorkspaceError
 from treeship_a2a.ledger.reader import Marker
+from treeship_a2a.sources.treeship import TREESHIP
 
 
 def read_status(workspace: Workspace) -> dict[str, Any]:
@@ -17,8 +21,21 @@ def read_status(workspace: Workspace) -> dict[str, Any]:
     vanished: list[Report] = []
     try:
         live, vanished = read_gates(workspace.reader)
+        status["warnings"] += workspace.reader.ledger.shortcomings()
     except WorkspaceError as error:
         status["outage"] = status["outage"] or str(error)
+        status["not_known"] = f"which halts stand and which gates run. {_advice(error)}"
+    if silent := [gate for gate in vanished if not gate["dead"]]:
+        what = f"what {count(len(silent), 'silent gate')} may be doing"
+        status["not_known"] = status["not_known"] or what
+    if (
+        strays := {each for gate in live for each in gate["loose"]}
+        - workspace.reader.book.orders.keys()
+    ):
+        status["warnings"].append(
+            f"some gates obey halts that the ledger has lost, and cannot put them back: "
+            f"{', '.join(sorted(strays))}. Enrol their key, or restart them to end those halts"
+        )
     if lifters := sum(gate["can_lift"] for gate in live):
         status["warnings"].append(
             f"the workspace of {lifters} of the gates holds a key that can lift, so whoever "
@@ -46,15 +63,33 @@ def list_halts(workspace: Workspace, *, tidy: bool = True) -> dict[str, Any]:
             if row := _examine(workspace, marker, now):
                 unhonoured.append(row)
     rows = [
-        {**halt.to_json(), "honoured": True, "lifted_by": None}
+        {**halt.to_json(), "honoured": True, "lifted_by": None, "note": _note(workspace, halt)}
         for halt in snapshot.halts.standing(now)
     ]
     return {
         "halts": sorted(rows + unhonoured, key=lambda row: row["issued_at"] or ""),
         "workspace": str(workspace.path),
         "outage": snapshot.outage,
+        "not_known": snapshot.outage and f"which halts stand. {_advice(snapshot.outage)}",
         "warnings": ledger_warnings(workspace),
     }
+
+
+def _advice(cause: object) -> str:
+    return f"Gates that cannot read them either refuse all work. Mend this first: {cause}"
+
+
+def _note(workspace: Workspace, halt: Halt) -> str | None:
+    reader = workspace.reader
+    if halt.source == TREESHIP:
+        return f"it stops every project that uses these Treeship keys; {how_to_end(halt)}"
+    order = reader.book.orders.get(halt.id)
+    if order is None or order.digest not in reader.book.loose:
+        return None
+    if LEDGER in workspace.sources.problems:
+        return "known only from a copy outside the chain, so it may have been lifted"
+    cause = order.meta.get(UNCHAINED)
+    return cause and f"it stands, and joins the chain once that can be written: {cause}"
 
 
 def ledger_warnings(workspace: Workspace) -> list[str]:
@@ -67,7 +102,7 @@ def ledger_warnings(workspace: Workspace) -> list[str]:
                 warnings.append("the ledger lacks orders that it once held: it was rolled back")
     session = reader.follower.session
     for order in reader.book.orders.copy().values():
-        if order.action == "recover" and session and order.session == session.session:
+        if session and order.session == session.session and tells_of_loss(order):
             warnings.append(f"the ledger lost records before {order.id}, as in a rollback")
     return warnings
 
@@ -88,7 +123,12 @@ def _examine(workspace: Workspace, marker: Marker, now: float) -> dict[str, Any]
 
 def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **terms: Any) -> Report:
     halt = workspace.halt(actor, timeout=0, **terms)
-    return {"status": "halted", **halt.to_json(), **_effect(workspace, halt.id, timeout, hosts)}
+    effect = _effect(workspace, halt.id, timeout, hosts)
+    if cause := workspace.reader.book.orders[halt.id].meta.get(UNCHAINED):
+        effect["warnings"].insert(
+            0, f"{cause}. The halt holds all the same, and joins the chain once it can"
+        )
+    return {"status": "halted", **halt.to_json(), **effect}
 
 
 def give_lift(

@@ -24,7 +24,7 @@ from treeship_a2a.core.records import (
     decode_record,
     read_records,
 )
-from treeship_a2a.core.state import OrderBook
+from treeship_a2a.core.state import UNCHAINED, OrderBook, is_unchained
 from treeship_a2a.core.stretches import Single, Stretch, examine
 from treeship_a2a.core.text import count, to_json
 from treeship_a2a.errors import InvalidRecord, WorkspaceError
@@ -103,6 +103,11 @@ def verify_ledger(
     outcome = _outcome("ledger", audit, fault)
     if not fault:
         outcome["proven"] += [f"it holds record {each.seq} ({each.id})" for each in witnesses]
+        outcome["unproven"] += [
+            f"the place of the halt {each.id}, which stands and has yet to join the chain, as "
+            f"{each.meta.get(UNCHAINED)}"
+            for each in reader.book.loose.copy().values()
+        ]
         sealed = f"past its last seal, record {audit.seal.seq}" if audit.seal else "until sealed"
         outcome["unproven"].append(
             f"that nothing was cut from the end: the ledger is open {sealed}, and only a "
@@ -189,7 +194,10 @@ def _check_no_loss(reader: Reader, audit: Audit) -> None:
         reader.refresh()
         reader.read_ledger()  # a marker can be seen just before its row
         for order in reader.book.loose.values():
-            raise Fault(f"a marker holds {order.id}, which the ledger lacks: it was rolled back")
+            if not is_unchained(order):
+                raise Fault(
+                    f"a marker holds {order.id}, which the ledger lacks: it was rolled back"
+                )
         for order in audit.book.orders.values():
             if order.digest not in reader.follower.held:
                 raise Fault("it is filed under another kind, so gates miss it", order.seq, order.id)

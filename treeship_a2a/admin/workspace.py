@@ -1,31 +1,46 @@
 """The operator's handle on a workspace: giving halts and lifts."""
 
-import getpass
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from shlex import quote
 from typing import NamedTuple
 
 from treeship_a2a.admin.confirmation import BRIEF_WAIT, await_gates
-from treeship_a2a.core.actors import EVERYONE, parse_exemption, parse_target
+from treeship_a2a.admin.terms import (
+    MAX_TEXT_LENGTH,
+    checked_exemptions,
+    checked_expiry,
+    checked_scope,
+    checked_text,
+    operator_name,
+)
+from treeship_a2a.core.actors import EVERYONE, parse_target
 from treeship_a2a.core.ed25519 import format_public_key
-from treeship_a2a.core.halts import LEDGER, SCOPES, Halt, HaltSet, halt_from_record
+from treeship_a2a.core.halts import LEDGER, Halt, HaltSet, halt_from_record
 from treeship_a2a.core.records import HALT, Record
+from treeship_a2a.core.state import UNCHAINED, is_unchained
 from treeship_a2a.core.text import (
-    LAST_TIME,
     clip,
     count,
     format_expiry,
     format_time,
-    parse_duration,
-    parse_time,
     without_empty,
 )
-from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
+from treeship_a2a.errors import (
+    InvalidInput,
+    LedgerBusy,
+    NoRight,
+    OrderRejected,
+    OutcomeUnknown,
+    WorkspaceError,
+)
+from treeship_a2a.files import SETTLING_DELAYS
 from treeship_a2a.gate.snapshot import Snapshot, Sources
 from treeship_a2a.ledger.creation import ensure_workspace
 from treeship_a2a.ledger.writer import Writer
@@ -36,8 +51,9 @@ from treeship_a2a.sources.treeship import TREESHIP
 
 logger = logging.getLogger("treeship_a2a")
 
-MAX_TEXT_LENGTH = 4000
-MAX_EXEMPTIONS = 1000
+_HALT_ID = re.compile("art_[0-9a-f]{32}")
+#: Seconds that a halt waits for the write lock before it goes round it.
+_HALT_PATIENCE = 1.0
 
 
 class Lifted(NamedTuple):
@@ -133,7 +149,11 @@ class Workspace:
         try:
             self.reader.markers.write(record.id)
         except OSError as error:
+            if is_unchained(record) and not self.reader.ledger.remote:
+                raise WorkspaceError(f"{record.meta[UNCHAINED]}, and no marker: {error}") from None
             logger.warning("the halt stands in the ledger, but has no marker: %s", error)
+        if is_unchained(record):
+            time.sleep(SETTLING_DELAYS[0] + 0.005)  # after which no gate can have missed the marker
         if needs_marker:
             self._write_demerzel_marker(wanted, record, links)
         self._await_remote_gates(record, timeout)
@@ -147,11 +167,17 @@ class Workspace:
         lifted_by: str | None = None,
         timeout: float = BRIEF_WAIT,
     ) -> Lifted:
-        """End every halt that names exactly `actor`.
+        """End every halt that names exactly `actor`, or the one that has this id.
+
+        Only by its id is one of Treeship's set aside.
 
         Raises OrderRejected if there is none, or the key may not lift.
         """
-        target, reason = parse_target(actor), checked_text("reason", reason)
+        chosen = self._halt_with_id(actor.strip()) if _HALT_ID.fullmatch(actor.strip()) else None
+        target, reason = (
+            chosen.actor if chosen else parse_target(actor),
+            checked_text("reason", reason),
+        )
         meta = {"by": operator_name(lifted_by)}
         with self.writer.appending("lift") as pen:
             now = time.time()
@@ -159,12 +185,12 @@ class Workspace:
             order |= without_empty({"reason": reason})
             lifts = [
                 pen.add(HALT, {**order, "actor": halt.actor, "halt": halt.id}, meta)
-                for halt in self._own_halts().naming(target, now)
-                if not halt.warning
+                for halt in ([chosen] if chosen else self._own_halts().naming(target, now))
+                if not halt.warning and halt.id not in self.reader.book.lifts
             ]
         for lift in lifts:
             self.reader.markers.remove(lift.payload["halt"])
-        archived = demerzel_marker.archive_marker() if target == EVERYONE else None
+        archived = demerzel_marker.archive_marker() if target == EVERYONE and not chosen else None
         halts = self.snapshot().halts
         remaining = halts.covering(target, time.time())
         if not lifts and not archived:
@@ -200,6 +226,12 @@ class Workspace:
         if ask_for_passphrase and key_file.has_passphrase() and not key_file.passphrase:
             key_file.passphrase = ask_for_passphrase()
 
+    def _halt_with_id(self, halt_id: str) -> Halt:
+        for halt in self.snapshot().halts.standing(time.time()):
+            if halt.id == halt_id:
+                return halt
+        raise OrderRejected(f"no halt with the id {halt_id} stands: see `halt list`")
+
     def _own_halts(self) -> HaltSet:
         with self.reader.lock:
             return HaltSet(self.reader.book.unlifted())
@@ -221,15 +253,38 @@ class Workspace:
             "by": wanted.halted_by,
             **links,
         }
+        terms = without_empty(payload), without_empty(meta)
+        try:
+            with self.writer.appending("halt", _HALT_PATIENCE) as pen:
+                if not repeat_allowed:
+                    self._refuse_repeat(wanted)
+                return pen.add(HALT, *terms)
+        except WorkspaceError as error:
+            is_reachable = self.reader.ledger.remote and self.reader.follower.tip.seq >= 0
+            if not is_reachable and not isinstance(error, LedgerBusy):
+                raise
+            obstacle = error
+        is_unknown = isinstance(obstacle, OutcomeUnknown)
+        why = "the commit of a first attempt was not answered" if is_unknown else str(obstacle)
+        try:
+            with suppress(LedgerBusy):
+                self.reader.refresh()
+            if not repeat_allowed and not is_unknown:
+                self._refuse_repeat(wanted)
+            return self.writer.post_unchained(*terms, clip(why, MAX_TEXT_LENGTH))
+        except (WorkspaceError, NoRight) as error:
+            # Unread, the ledger cannot say that a key is enrolled.
+            is_sure = isinstance(error, NoRight) and self.reader.follower.tip.seq >= 0
+            raise (error if is_sure or isinstance(error, OutcomeUnknown) else obstacle) from None
+
+    def _refuse_repeat(self, wanted: Halt) -> None:
         book = self.reader.book
-        with self.writer.appending("halt") as pen:
-            standing = [] if repeat_allowed else self._own_halts().naming(wanted.actor, time.time())
-            for halt in standing:
-                # One that a rollback took from the ledger may be unknown to a replica.
-                is_held = book.orders[halt.id].digest not in book.loose
-                if is_held and halt.reaches_as_far_as(wanted):
-                    raise OrderRejected(f"{wanted.actor} is already halted by {halt.id}")
-            return pen.add(HALT, without_empty(payload), without_empty(meta))
+        for halt in self._own_halts().naming(wanted.actor, time.time()):
+            # One that a rollback took from the ledger may be unknown to a replica.
+            order = book.orders[halt.id]
+            is_known = order.digest not in book.loose or is_unchained(order)
+            if is_known and halt.reaches_as_far_as(wanted):
+                raise OrderRejected(f"{wanted.actor} is already halted by {halt.id}")
 
     def _demerzel_falls_short_of(self, wanted: Halt) -> bool:
         if wanted.actor != EVERYONE:
@@ -261,7 +316,10 @@ class Workspace:
 def how_to_end(halt: Halt) -> str:
     """What an operator must do to end this halt."""
     if halt.source == TREESHIP:
-        return f"it is Treeship's: lift it with `treeship halt --lift {quote(halt.actor)}`"
+        return (
+            f"it is Treeship's: lift it there with `treeship halt --lift {quote(halt.actor)}`, or "
+            f"set it aside for this workspace with `treeship-a2a lift {halt.id}`"
+        )
     if halt.source == LEDGER:
         return halt.warning or f"run `treeship-a2a halt --lift {quote(halt.actor)}`"
     return "run `treeship-a2a resume`" if halt.source == DEMERZEL else f"remove {halt.path}"
@@ -273,52 +331,3 @@ def _nothing_to_lift(target: str, covering: list[Halt], standing: int) -> str:
         return f"{target} is not halted{elsewhere}"
     others = "; ".join(f"{h.id} on {h.actor} ({how_to_end(h)})" for h in covering)
     return f"{target} is not halted by an order that this can lift, but is covered by {others}"
-
-
-def checked_text(name: str, text: str | None) -> str | None:
-    if text and len(text) > MAX_TEXT_LENGTH:
-        raise InvalidInput(f"the {name} has {len(text)} characters; the limit is {MAX_TEXT_LENGTH}")
-    return clip(text, MAX_TEXT_LENGTH) if text and text.strip() else None
-
-
-def checked_scope(scope: str) -> str:
-    if scope not in SCOPES:
-        raise InvalidInput(f"the scope is one of {', '.join(SCOPES)}, not {scope!r:.40}")
-    return scope
-
-
-def checked_exemptions(names: Iterable[str]) -> frozenset[str]:
-    exempt = frozenset(map(parse_exemption, [names] if isinstance(names, str) else names))
-    if len(exempt) > MAX_EXEMPTIONS:
-        raise InvalidInput(f"a halt has at most {MAX_EXEMPTIONS} exemptions")
-    return exempt
-
-
-def checked_expiry(
-    expires_at: str | datetime | None, duration: str | float | timedelta | None, now: float
-) -> float | None:
-    if expires_at is not None and duration is not None:
-        raise InvalidInput("give an expiry time or a duration, not both")
-    if expires_at is not None:
-        expiry = parse_time(expires_at)
-        if expiry <= now:
-            raise InvalidInput(
-                f"the expiry {expires_at} is in the past: it is now {format_time(now, 'seconds')}"
-            )
-        return round(expiry, 3)
-    if duration is None:
-        return None
-    if isinstance(duration, str):
-        duration = parse_duration(duration)
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not seconds > 0:
-        raise InvalidInput("the duration must be more than zero")
-    return round(min(now + seconds, LAST_TIME), 3)
-
-
-def operator_name(given: str | None) -> str:
-    """Who is giving an order: `given`, else the OS user."""
-    try:
-        return checked_text("operator's name", given) or clip(getpass.getuser(), MAX_TEXT_LENGTH)
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"

@@ -88,13 +88,13 @@ def install(invocation: Invocation, host: str, actor: str | None, project: Path 
 
     target = hook_install.HOSTS[host]
     actor, file = parse_exemption(actor or target.actor), target.settings_file(project)
-    command = hook_install.hook_command(invocation.open().location, actor)
+    command = hook_install.hook_command(target, invocation.open().location, actor)
     changed = hook_install.install(target, file, command)
     notes = [f"fire it on purpose: treeship-a2a drill --hook --host {host}"]
     if host == "codex":
         notes.append("Codex skips a new or changed hook until you trust it with /hooks")
-    if hook_install.hooks_are_disabled(file):
-        notes.append("these settings have disableAllHooks, so the hook will NOT run")
+    if cause := hook_install.why_it_is_skipped(target, file, project):
+        notes.append(f"the hook will NOT run: {cause}")
     result = {"settings": str(file), "actor": actor, "command": command}
     heading = "hook installed" if changed else "the hook was installed already"
     invocation.report(
@@ -111,8 +111,8 @@ def uninstall(invocation: Invocation, host: str, project: Path | None) -> None:
     """Take the hook out of a host's settings."""
     from treeship_a2a.integrations import hook_install
 
-    file = hook_install.HOSTS[host].settings_file(project)
-    changed = hook_install.uninstall(file)
+    target = hook_install.HOSTS[host]
+    changed = hook_install.uninstall(target, file := target.settings_file(project))
     heading = "hook removed" if changed else "the hook was not installed"
     result = {"status": "uninstalled", "changed": changed, "settings": str(file)}
     invocation.report(result, [heading, *fields(settings=file)])

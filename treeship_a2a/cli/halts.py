@@ -1,8 +1,6 @@
 """`halt`, `resume`, `status` and `gates`."""
 
 import os
-from collections.abc import Iterator
-from itertools import groupby
 from typing import Any
 
 import click
@@ -11,14 +9,20 @@ from treeship_a2a.admin.confirmation import BRIEF_WAIT
 from treeship_a2a.admin.fleet import Report, forget_gates
 from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
 from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked, shared_options
+from treeship_a2a.cli.status_text import (
+    doubt,
+    enforcement_lines,
+    halt_fields,
+    listing_lines,
+    status_lines,
+)
 from treeship_a2a.core.actors import EVERYONE
 from treeship_a2a.core.halts import SCOPES
 from treeship_a2a.core.text import count
-from treeship_a2a.errors import InvalidInput, NoRight, NoWorkspace, WorkspaceError
+from treeship_a2a.errors import InvalidInput, NoRight, NoWorkspace, OutcomeUnknown, WorkspaceError
 from treeship_a2a.sources.demerzel import marker_path
 
 _LONG_WAIT = 10.0
-_SURVIVORS_SHOWN = 50
 _EXEMPT = "--exempt-agents"
 #: Words typed after `halt` by someone who wants another command.
 _MEANT = {"lift": "halt --lift ACTOR", "ls": "halt list", "resume": "resume", "status": "status"}
@@ -92,6 +96,28 @@ def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options:
         _halt(invocation, _one_actor(actors), waiting, terms)
 
 
+@click.command()
+@click.argument("actors", nargs=-1, metavar="ACTOR | HALT_ID")
+@click.option("--reason", help="Signed into the order.")
+@click.option(
+    "--halted-by", "by", metavar="NAME", help="Who gives the order. Default: the OS user."
+)
+@_wait_options
+@invoked
+def lift(
+    invocation: Invocation,
+    actors: tuple[str, ...],
+    reason: str | None,
+    by: str | None,
+    **options: Any,
+) -> None:
+    """End every halt that names ACTOR, or the one halt with that id.
+
+    By its id, a halt of Treeship's is set aside for this workspace's gates.
+    """
+    _lift(invocation, _one_actor(actors), _waiting(options), reason, by)
+
+
 @click.command(context_settings={"allow_extra_args": True})
 @click.option("--reason", help="Signed into the order.")
 @_wait_options
@@ -108,7 +134,7 @@ def resume(invocation: Invocation, reason: str | None, **options: Any) -> None:
 def status(invocation: Invocation) -> None:
     """Show the halts, the live gates and their recent callers."""
     state = read_status(invocation.open())
-    invocation.report(state, _status_lines(state))
+    invocation.report(state, status_lines(state))
     _fail_on_outage(invocation, state)
 
 
@@ -168,8 +194,9 @@ def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: An
         stop_all = (
             f"To stop everyone on this host without it: touch {invocation.location.halt_file}"
         )
-        raise WorkspaceError(f"{error}. {stop_all}") from None
-    lines = ["actor halted", *_halt_fields(result), *fields(workspace=result["workspace"])]
+        check = ". See `halt list`, or give it again" * isinstance(error, OutcomeUnknown)
+        raise WorkspaceError(f"{error}{check}. {stop_all}") from None
+    lines = ["actor halted", *halt_fields(result), *fields(workspace=result["workspace"])]
     lines += fields(demerzel=marker_path() if terms.get("demerzel") else None)
     _finish(invocation, result, lines, required=waiting["required"])
 
@@ -193,19 +220,20 @@ def _lift(
 def _finish(invocation: Invocation, result: Report, lines: list[str], *, required: bool) -> None:
     state = result["enforcement"]
     if state:
-        lines += _enforcement_lines(
+        lines = [*doubt(state), *lines]
+        lines += enforcement_lines(
             state, "enforcing" if result["status"] == "halted" else "applied"
         )
     invocation.report(result, lines + [f"warning: {each}" for each in result["warnings"]])
     if required and state and not state["confirmed"]:
         has_survivors = any(each["kind"] != "gate" for each in state["survivors"])
-        doubt = "some work has not ended" if has_survivors else "not by every gate expected"
-        invocation.fail(f"the order stands, but it is not confirmed: {doubt}")
+        why = "some work has not ended" if has_survivors else "not by every gate expected"
+        invocation.fail(f"the order stands, but it is not confirmed: {why}")
 
 
 def _list(invocation: Invocation) -> None:
     listing = list_halts(invocation.open())
-    invocation.report(listing, _listing_lines(listing))
+    invocation.report(listing, listing_lines(listing))
     _fail_on_outage(invocation, listing)
 
 
@@ -214,93 +242,3 @@ def _fail_on_outage(invocation: Invocation, listing: Report) -> None:
         invocation.fail(
             f"the list may be short, and gates refuse work: {listing['outage']}", FAILED
         )
-
-
-def _halt_fields(row: Report) -> list[str]:
-    return fields(
-        actor=row["actor"],
-        halt=row["halt"],
-        source=row["source"] + ("" if row["signed"] else " (unsigned)"),
-        path=row["path"],
-        issued_at=row["issued_at"],
-        halted_by=row["halted_by"],
-        reason=row["reason"],
-        scope=row["scope"],
-        until=row["expires_at"] or "lifted",
-        exempt=", ".join(row["exempt"]),
-        warning=row["warning"],
-    )
-
-
-def _listing_lines(listing: Report) -> Iterator[str]:
-    honoured = [row for row in listing["halts"] if row["honoured"]]
-    nothing = "no halt is known" if listing["outage"] else "nothing is halted"
-    yield f"{count(len(honoured), 'halt') if honoured else nothing} in {listing['workspace']}"
-    for row in honoured:
-        yield from ("", *_halt_fields(row))
-    for row in listing["halts"]:
-        if not row["honoured"]:
-            yield from ("", f"not honoured: {row['problem']}")
-            yield from fields(marker=row["path"], actor=row["actor"], halt=row["halt"])
-    for warning in listing["warnings"]:
-        yield from ("", f"warning: {warning}")
-
-
-def _enforcement_lines(state: Report, verb: str) -> Iterator[str]:
-    if state["gates"]:
-        yield f"gates: {state['enforcing']} {verb}, {state['lagging']} lagging"
-    for host, members in groupby(state["gates"], lambda gate: gate["host"]):
-        gates = list(members)
-        parts = [f"{sum(gate['confirmed'] for gate in gates)} {verb}"]
-        if lagging := [str(gate["pid"]) for gate in gates if not gate["confirmed"]]:
-            parts.append(f"{len(lagging)} lagging (pid {', '.join(lagging)})")
-        labels = {"stopped": "stopped", "stopping": "still stopping", "ignored": "NOT stopped"}
-        for outcome, label in labels.items():
-            number = sum(gate["tasks"][outcome] for gate in gates)
-            if number or (outcome == "stopped" and verb == "enforcing"):
-                parts.append(f"{count(number, 'running task')} {label}")
-        yield f"  {host}: {', '.join(parts)}"
-    for gate in state["vanished"]:
-        yield f"  {gate['host']}: pid {gate['pid']} {_fate_of(gate)}"
-    yield from _survivor_lines(state["survivors"])
-    yield from (f"note: {note}" for note in state["notes"])
-
-
-def _fate_of(vanished: Report) -> str:
-    return "has died" if vanished["dead"] else f"VANISHED {vanished['age']:.0f} s ago"
-
-
-def _survivor_lines(survivors: list[Report]) -> Iterator[str]:
-    if survivors:
-        yield "survivors, which may still be working:"
-    for each in survivors[:_SURVIVORS_SHOWN]:
-        task = f"task {each['task_id']}, " if each["task_id"] else ""
-        yield f"  {each['host']} pid {each['pid']}: {task}{each['kind']}: {each['what']}"
-        yield f"    {each['advice']}"
-    if len(survivors) > _SURVIVORS_SHOWN:
-        yield f"  and {len(survivors) - _SURVIVORS_SHOWN} more: see --format json"
-
-
-def _status_lines(state: Report) -> Iterator[str]:
-    yield from _listing_lines(state)
-    yield ""
-    yield count(len(state["gates"]), "live gate") if state["gates"] else "no gate is running"
-    for gate in state["gates"]:
-        facts = [
-            f"covers {'/'.join(gate['coverage'])}",
-            "callers " + ("only claimed" if gate["identity"] == "claimed" else gate["identity"]),
-            "up to date" if gate["current"] else "LAGGING" if gate["verified"] else "UNVERIFIED",
-            f"{gate['running']} running",
-        ]
-        agents = " ".join(sorted({point["agent"] for point in gate["points"]} - {None})) or "-"
-        yield f"  {gate['host']} pid {gate['pid']} {agents}: {', '.join(facts)}"
-        for label, cause in (("outage", gate["outage"]), ("no receipts", gate["receipts_failing"])):
-            if cause:
-                yield f"    {label}: {cause}"
-    for gate in state["vanished"]:
-        yield f"  {gate['host']} pid {gate['pid']}: {_fate_of(gate)}"
-    yield from _survivor_lines(state["survivors"])
-    if state["callers"]:
-        yield from ("", "recent callers")
-    for caller in state["callers"]:
-        yield f"  {caller['last_seen']}  {caller['trust']:<13}  {caller['actor']}"

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from treeship_a2a.admin import keys as admin
-from treeship_a2a.admin.setup import initialise
+from treeship_a2a.admin.setup import initialise, upgrade
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.cli.common import Invocation, fields, invoked, new_passphrase, shared_options
 from treeship_a2a.core.keys import RIGHTS
@@ -32,7 +32,10 @@ _passphrase_option = click.option(
 @_passphrase_option
 @invoked
 def init(invocation: Invocation, ledger: str | None, root: str | None, protect: bool) -> None:
-    """Make a workspace, join a shared ledger, or move a local one to PostgreSQL."""
+    """Make a workspace, join a shared ledger, or move a local one to PostgreSQL.
+
+    It also upgrades a PostgreSQL ledger's schema, and is safe to repeat while gates run.
+    """
     location = invocation.location
     location = location._replace(
         ledger_url=ledger or location.ledger_url, root=root or location.root
@@ -40,8 +43,16 @@ def init(invocation: Invocation, ledger: str | None, root: str | None, protect: 
     passphrase = new_passphrase(protect)
     outcome = initialise(location, passphrase)
     workspace = Workspace(location, passphrase=passphrase)
-    result = {"status": outcome, **admin.own_key(workspace)}
+    is_upgraded, warnings = upgrade(workspace)
+    result = {
+        "status": outcome,
+        "upgraded": is_upgraded,
+        "warnings": warnings,
+        **admin.own_key(workspace),
+    }
     lines = [_INIT_HEADINGS[outcome], *_key_fields(result), *fields(ledger=result["ledger"])]
+    lines += ["the database's schema was upgraded"] * is_upgraded
+    lines += [f"warning: {each}" for each in warnings]
     invocation.report(result, lines + _enrolment_hint(result))
 
 

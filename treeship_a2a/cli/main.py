@@ -25,7 +25,7 @@ def command(**_: object) -> None:
 
 
 for each in (
-    *(halts.halt, halts.resume, halts.status, halts.gates, keys.init, keys.keys),
+    *(halts.halt, halts.lift, halts.resume, halts.status, halts.gates, keys.init, keys.keys),
     *(records.log, records.show),
     *(evidence.session, evidence.verify, evidence.report, console.console, console.tokens),
     *(enforcement.check, enforcement.hook, enforcement.drill),

@@ -4,18 +4,33 @@ import asyncio
 import gc
 import sys
 from collections.abc import Coroutine
+from contextlib import suppress
 from contextvars import Context
+from functools import wraps
 from time import monotonic
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from anyio._backends import _asyncio as anyio_backend
 
 from treeship_a2a.containment import origins
 from treeship_a2a.containment.fence import Stopped, is_stop, pass_fence
-from treeship_a2a.containment.owner import ASYNCIO_TASK, Hold, current_hold, holding
+from treeship_a2a.containment.owner import (
+    ASYNCIO_TASK,
+    Hold,
+    current_hold,
+    detached,
+    hold_under_service,
+    holding,
+    running_task,
+)
 from treeship_a2a.patching import patch
 
 #: Seconds between cancellations of a task that swallows them.
 _AGAIN_AFTER = 0.2
 _STARTING = object()
+#: For each object whose callbacks set timers: the one conversation that it serves, or None.
+_timer_users: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
 T = TypeVar("T")
 
@@ -29,6 +44,14 @@ def install() -> None:
     # On the class, which leaves the task factory to the app.
     for loop in loop_classes():
         patch(loop, "create_task", _following)
+    follow_timers()
+    patch(anyio_backend.TaskGroup, "start_soon", _sparing_the_group)
+
+
+def follow_timers() -> None:
+    """Call this before the app starts up, which may be when it sets its own."""
+    for loop in loop_classes():
+        patch(loop, "call_later", _freeing_timers)
 
 
 def start_for(hold: Hold, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
@@ -52,6 +75,9 @@ def _following(create_task: Any) -> Any:
             return create_task(loop, coro, **keywords)
         given: Context | None = keywords.get("context")
         parent = None if given is None else given.get(holding)
+        if given is not None and parent is None and not hold.is_library:
+            with suppress(RuntimeError):  # it is in use
+                given.run(holding.set, hold)
         token = holding.set(hold)
         try:
             task = hold.unit = create_task(loop, coro, **keywords)
@@ -72,13 +98,57 @@ def _following(create_task: Any) -> Any:
     return following
 
 
+def _freeing_timers(call_later: Any) -> Any:
+    def freeing(loop: Any, delay: float, callback: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not running_task() and _is_shared_chain(callback):
+            with detached():
+                return call_later(loop, delay, callback, *arguments, **keywords)
+        timer = call_later(loop, delay, callback, *arguments, **keywords)
+        if (hold := holding.get()) and origins.is_app_code(callback):
+            hold.owner.note_timer(timer, delay)
+        return timer
+
+    return freeing
+
+
+def _is_shared_chain(callback: Any) -> bool:
+    """A library's chain of timers, as a scheduler's, keeps the context of whoever last woke it."""
+    hold = holding.get()
+    user = hold.owner.conversation if hold else None
+    with suppress(AttributeError, TypeError):  # it is no method, or its object cannot be a key
+        if _timer_users.setdefault(callback.__self__, user) != user:
+            _timer_users[callback.__self__] = None
+        return _timer_users[callback.__self__] is None and not origins.is_called_by_app()
+    return False
+
+
+def _sparing_the_group(start_soon: Any) -> Any:
+    def sparing(group: Any, func: Any, *arguments: Any, **keywords: Any) -> Any:
+        """anyio cancels a whole group with any of its tasks, and the group may be the app's."""
+        hold = holding.get()
+        if hold is None or not origins.is_started_by_app():
+            return start_soon(group, func, *arguments, **keywords)
+
+        @wraps(func)
+        async def run(*given: Any) -> Any:
+            try:
+                return await func(*given)
+            except asyncio.CancelledError:
+                if not hold.owner.stopped_at:
+                    raise
+
+        return start_soon(group, run, *arguments, **keywords)
+
+    return sparing
+
+
 def _hold_for(coroutine: Any) -> Hold | None:
     try:
         owner = pass_fence()
     except Stopped:  # it is cancelled like the rest, which asyncio's callers are ready for
         owner = starter.owner if (starter := current_hold()) else None
     if owner is None:
-        return None
+        return hold_under_service(ASYNCIO_TASK, origins.name_of(coroutine))
     is_apps = origins.is_app_code(coroutine) or origins.is_started_by_app()
     hold = Hold(owner, ASYNCIO_TASK, origins.name_of(coroutine), is_library=not is_apps)
     hold.note_entry(coroutine)
@@ -101,6 +171,8 @@ def cancel_if_due(hold: Hold) -> None:
 
 def _is_handling_the_stop(task: "asyncio.Task[Any]") -> bool:
     if getattr(task, "_must_cancel", False):  # it has yet to hear of it
+        return True
+    if any(map(origins.is_in_finally, origins.frames_awaiting(task))):
         return True
     # A suspended coroutine refers to the exception that it is handling, and shows it no other way.
     held = gc.get_referents(*origins.awaiting(task))

@@ -11,7 +11,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from treeship_a2a.containment.origins import frames_of_work, is_app_file, is_in_finally
+from treeship_a2a.containment.origins import frames_of_work, is_called_by_app, is_in_finally
 from treeship_a2a.containment.owner import Hold, Owner, current_hold, running_task
 
 #: Seconds after a stop for which cleanup passes the fence.
@@ -19,8 +19,8 @@ CLEANUP_TIME = 5.0
 #: Work that meets the fence this often without a pause is taken to spin.
 _SPINNING = 20
 
-_REMOVALS = frozenset({"os.remove", "os.rmdir", "shutil.rmtree"})
-_EFFECTS = _REMOVALS | {
+_EFFECTS = {
+    *("os.remove", "os.rmdir", "shutil.rmtree"),
     *("os.rename", "os.mkdir", "os.link", "os.symlink", "os.truncate", "os.chmod", "os.chown"),
     *("os.utime", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn", "os.system"),
     *("socket.connect", "sqlite3.connect", "subprocess.Popen"),
@@ -46,7 +46,7 @@ def put_up(owner: Owner, cleanup_time: float = CLEANUP_TIME) -> None:
             owner.is_fenced = True
 
 
-def pass_fence(*, is_removal: bool = False) -> Owner | None:
+def pass_fence() -> Owner | None:
     """Raise Stopped in a stopped task. Otherwise return the owner of what the caller starts."""
     hold = current_hold()
     if hold is None or not hold.is_owned():
@@ -57,13 +57,12 @@ def pass_fence(*, is_removal: bool = False) -> Owner | None:
     frames = list(frames_of_work(sys._getframe(1)))
     # A library's timers and connections keep the context of whichever task came first.
     is_callback = asyncio._get_running_loop() and not running_task()
-    is_librarys = is_callback and not any(is_app_file(f.f_code.co_filename) for f in frames)
-    if is_librarys:
+    if is_callback and not is_called_by_app():
         return None
     if monotonic() < owner.cleanup_ends and (
         is_stop(sys.exception())
         or any(map(is_in_finally, frames))
-        or (is_removal and any(f.f_code.co_name in ("__exit__", "__aexit__") for f in frames))
+        or any(frame.f_code.co_name in ("__exit__", "__aexit__") for frame in frames)
     ):
         return owner.cleanup
     hold.told_at = monotonic()
@@ -113,6 +112,6 @@ def _add_audit_hook() -> None:
 
     def fence(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EFFECTS or (event == "open" and (arguments[2] or 0) & _WRITING):
-            pass_fence(is_removal=event in _REMOVALS)
+            pass_fence()
 
     sys.addaudithook(fence)

@@ -2,10 +2,12 @@
 
 import ast
 import asyncio
+import gc
 import linecache
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -42,6 +44,8 @@ def find_app_packages() -> None:
 
 @cache
 def is_app_file(file: str) -> bool:
+    if file.endswith((".pyx", ".pxi")):  # Cython's, named as in the tree that it was built from
+        return False
     if file.startswith(tuple(_app_packages)):
         return True
     return not file.startswith(_NOT_THE_APP) and not any(part in file for part in _INSTALLED)
@@ -62,7 +66,8 @@ def is_app_code(work: Any) -> bool:
 
 
 def name_of(work: Any) -> str:
-    return code.co_qualname if (code := code_of(work)) else type(work).__name__
+    code = code_of(getattr(work, "__wrapped__", work))
+    return code.co_qualname if code else type(work).__name__
 
 
 def is_started_by_app(started: object = None) -> bool:
@@ -76,6 +81,11 @@ def is_started_by_app(started: object = None) -> bool:
             if not any(frame.f_locals.get(name) is started for name in arguments):
                 return False
     return False
+
+
+def is_called_by_app() -> bool:
+    """Whether any of the app's code lies between the caller and the start of its work."""
+    return any(is_app_file(frame.f_code.co_filename) for frame in frames_of_work(sys._getframe(1)))
 
 
 def runs_app_code(worker: Any) -> bool:
@@ -137,35 +147,67 @@ def is_errand(code: CodeType) -> bool:
 
 
 def awaiting(task: "asyncio.Task[Any]") -> Iterator[Any]:
-    """The task's coroutine, the one that it awaits, and so on."""
-    coroutine: Any = task.get_coro()
-    while hasattr(coroutine, "cr_await"):
-        yield coroutine
-        coroutine = coroutine.cr_await
+    """The task's coroutine, the coroutine or async generator that it awaits, and so on."""
+    step: Any = task.get_coro()
+    while True:
+        if type(step).__name__.startswith("async_generator_a"):  # it has no attribute for that
+            step = gc.get_referents(step)[0]
+        if not hasattr(step, "cr_await") and not hasattr(step, "ag_await"):
+            return
+        yield step
+        step = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
+
+
+def frames_awaiting(task: "asyncio.Task[Any]") -> list[FrameType]:
+    steps = awaiting(task)
+    frames = (getattr(each, "cr_frame", None) or getattr(each, "ag_frame", None) for each in steps)
+    return [frame for frame in frames if frame]
+
+
+def is_running_app_code(unit: object) -> bool:
+    """Of an asyncio task or a thread."""
+    if isinstance(unit, threading.Thread):
+        return is_in_app_code(unit)
+    if not isinstance(unit, asyncio.Task):
+        return False
+    if asyncio._get_running_loop() and unit is asyncio.current_task():
+        return is_called_by_app()
+    return any(is_app_file(frame.f_code.co_filename) for frame in frames_awaiting(unit))
 
 
 def is_idle(unit: object) -> bool:
     """Whether an asyncio task or a thread has nothing to do until it is handed something."""
     if isinstance(unit, asyncio.Task):
         # Not deep in a library, where a request in flight waits in the same ways.
-        codes = [each.cr_code for each in awaiting(unit)]
+        codes = [frame.f_code for frame in frames_awaiting(unit)]
         codes = [code for code in codes if not code.co_filename.startswith(_OURS)]
         return any(
             called.co_qualname in _IDLE_IN
             and (caller is codes[0] or is_app_file(caller.co_filename))
             for caller, called in pairwise(codes)
         )
-    return any(code.co_qualname == "Queue.get" for code in _stack_of(unit))
+    return any(frame.f_code.co_qualname == "Queue.get" for frame in _stack_of(unit))
+
+
+def is_parked(thread: object) -> bool:
+    """Whether it waits for an empty queue with no time limit, and so never wakes by itself."""
+    return any(
+        frame.f_code.co_qualname == "Queue.get"
+        and frame.f_locals["timeout"] is None
+        and frame.f_locals["block"]
+        and frame.f_locals["self"].not_empty._waiters
+        for frame in _stack_of(thread)
+    )
 
 
 def is_in_app_code(thread: object) -> bool:
     """Not on an event loop, which runs anybody's."""
-    files = [code.co_filename for code in _stack_of(thread)]
+    files = [frame.f_code.co_filename for frame in _stack_of(thread)]
     return any(map(is_app_file, files)) and not any(file.startswith(_ASYNCIO) for file in files)
 
 
-def _stack_of(thread: object) -> Iterator[CodeType]:
+def _stack_of(thread: object) -> Iterator[FrameType]:
     frame = sys._current_frames().get(getattr(thread, "ident", None) or 0)
     while frame:
-        yield frame.f_code
+        yield frame
         frame = frame.f_back

@@ -12,9 +12,11 @@ from treeship_a2a.containment import origins
 
 EXECUTOR, ASYNCIO_TASK, THREAD = "executor", "asyncio task", "thread"
 POOL_WORK, PROCESS, DELEGATION = "pool job", "process", "delegated task"
+QUEUED_JOB = "queued job"
 
 #: The modules whose callbacks on an asyncio task mean that something waits for it.
 _AWAITERS = ("asyncio.", "anyio.")
+_TIMERS_KEPT = 16
 
 
 class Remain(NamedTuple):
@@ -28,7 +30,8 @@ class Hold:
     """One thread, asyncio task or pool job that was started for a task.
 
     What a library starts to run its own code is the process's, unless the task turns out to wait
-    for it, or it is a single errand.
+    for it, or it is a single errand. What such a service starts in turn is the task's once it runs
+    the app's code.
     """
 
     #: The asyncio task, the thread or the pool's future.
@@ -37,6 +40,8 @@ class Hold:
     is_given_work = False
     #: Whether it was, and is not a loop either.
     is_errand = False
+    #: Whether a service started it.
+    is_services = False
     #: Whether another conversation has used it, which makes it the process's for good.
     is_shared = False
     #: Whether it waits for an answer that its stop needs, and should not be cancelled just yet.
@@ -70,24 +75,35 @@ class Hold:
             self.is_errand = origins.is_errand(code)
 
     def is_owned(self) -> bool:
+        if self.owner.stopped_at and self.kind == ASYNCIO_TASK and self.unit:
+            self.is_shared |= _is_awaited_by_another(self.unit, self.owner)
         if not self.is_library:
             return not self.is_shared
         if self.owner.is_finished:  # unless what the task left behind still waits for it
             starter = self.starter
             if not (starter and starter.is_alive() and starter.is_owned()):
                 return False
-        if not self.is_claimed and isinstance(unit := self.unit, asyncio.Task):
+        if self.is_services:
+            self.is_claimed = self.is_claimed or origins.is_running_app_code(self.unit)
+        elif not self.is_claimed and isinstance(unit := self.unit, asyncio.Task):
             self.is_claimed = is_awaited(unit)
             if self.owner.stopped_at and origins.is_idle(unit):  # it keeps a session open
                 self.is_errand = False
             return (self.is_claimed or self.is_errand) and not self.is_shared
-        if not self.is_claimed and self.is_errand and (thread := self.unit):
+        elif not self.is_claimed and self.is_errand and (thread := self.unit):
             self.is_claimed = not thread.daemon or origins.is_in_app_code(thread)
         return self.is_claimed and not self.is_shared
 
     def is_working(self) -> bool:
         """What a finished task left to wait for others, as in keeping a session open, is not."""
         is_owned = self.is_alive() and self.is_owned()
+        if (
+            is_owned
+            and self.owner.is_fenced
+            and self.kind == THREAD
+            and origins.is_parked(self.unit)
+        ):
+            return False
         return is_owned and not (self.owner.is_finished and origins.is_idle(self.unit))
 
 
@@ -102,6 +118,8 @@ class Owner:
     is_finished = False
     stopped_at: float | None = None
     is_fenced = False
+    #: The loop's timers that will call its own code, each with the time by which it has.
+    timers: tuple[tuple[Any, float], ...] = ()
     #: Until then, a stop cancels nothing that its executor waits for.
     asking_ends = cleanup_ends = 0.0
     #: From the stop on: owns what its cleanup starts, and is stopped when the time is up.
@@ -136,8 +154,16 @@ class Owner:
 
     def has_anything(self) -> bool:
         """Whether anything of it lives, even if that is idle."""
-        holds = self.holds.copy()
-        return any(hold.is_alive() and hold.is_owned() for hold in holds) or bool(self.remains())
+        has_holds = any(hold.is_alive() and hold.is_owned() for hold in self.holds.copy())
+        return has_holds or bool(self.remains() or (not self.stopped_at and self._set_timers()))
+
+    def note_timer(self, timer: Any, delay: float) -> None:
+        self.timers = (*self._set_timers()[-_TIMERS_KEPT:], (timer, monotonic() + delay + 1))
+
+    def _set_timers(self) -> list[tuple[Any, float]]:
+        return [
+            (each, due) for each, due in self.timers if monotonic() < due and not each.cancelled()
+        ]
 
     def may_have_processes(self) -> bool:
         # One scan can miss a process that forks and exits while it goes on.
@@ -172,6 +198,24 @@ def current_hold() -> Hold | None:
     if hold and hold.stand_ins:
         return hold.stand_ins.get(running_task()) or hold.stand_ins.get(threading.get_ident(), hold)
     return hold
+
+
+def hold_under_service(kind: str, name: str) -> Hold | None:
+    """For what is being started by a library's service that a running task has started."""
+    service = current_hold()
+    if service is None or service.is_shared or service.owner.is_finished:
+        return None
+    hold = Hold(service.owner, kind, name, is_library=True)
+    hold.is_services, hold.starter = True, None
+    return hold
+
+
+def _is_awaited_by_another(task: "asyncio.Task[Any]", owner: Owner) -> bool:
+    waiters = (context.get(holding) for _, context in task._callbacks or ())
+    others = (waiter.owner for waiter in waiters if waiter and not waiter.owner.cleans_up_for)
+    return any(
+        other.conversation != owner.conversation and not other.stopped_at for other in others
+    )
 
 
 def is_awaited(task: "asyncio.Task[Any]") -> bool:

@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from treeship_a2a.containment import processes, sockets
@@ -12,8 +13,8 @@ from treeship_a2a.containment.fence import Stopped, put_up
 from treeship_a2a.containment.owner import POOL_WORK, Hold, Owner, holding
 
 _POLL = 0.025
-#: In a worker: the task of its latest job.
-_latest: list[Owner] = []
+#: In a worker, by their marks: the task of its latest job, and those that left threads in it.
+_owners: dict[int, Owner] = {}
 
 
 class Job:
@@ -29,11 +30,11 @@ class Job:
         _prepare_worker(os.getpid())
         if os.path.exists(self._stop_file):
             raise Stopped
-        if not _latest or _latest[0].mark != self._mark:
-            owner = Owner(None)
-            owner.mark, owner.stop_file = self._mark, self._stop_file
-            _latest[:] = [owner]
-        token = holding.set(Hold(_latest[0], POOL_WORK, "a job"))
+        for mark in [mark for mark, each in _owners.items() if not each.holds]:
+            del _owners[mark]
+        owner = _owners.setdefault(self._mark, Owner(None))
+        owner.mark, owner.stop_file = self._mark, self._stop_file
+        token = holding.set(Hold(owner, POOL_WORK, "a job"))
         try:
             return self._function(*arguments, **keywords)
         finally:
@@ -50,15 +51,16 @@ def as_failure(job: Any, *arguments: Any, **keywords: Any) -> Any:
 
 @cache
 def _prepare_worker(_pid: int) -> None:
-    processes.install()
-    sockets.install()
+    # By name, as that module imports this one.
+    for name in ("processes", "sockets", "threads"):
+        import_module(f"{__package__}.{name}").install()
     threading.Thread(target=_watch_for_stops, name="treeship-stops", daemon=True).start()
 
 
 def _watch_for_stops() -> None:
     while True:
         time.sleep(_POLL)
-        for owner in _latest:
+        for owner in _owners.copy().values():
             if owner.stop_file and os.path.exists(owner.stop_file):
                 put_up(owner)
                 sockets.wake(owner)

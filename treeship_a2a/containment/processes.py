@@ -1,20 +1,24 @@
 """Marking the processes that a task starts, so that they are found wherever they go.
 
 A mark is a random number that descendants inherit in two ways: in a variable, and on Linux as the
-limit on file locks, which the kernel no longer applies. The second outlives `env -i`.
+limit on file locks, which the kernel no longer applies. The second outlives `env -i`. A child can
+fork before its starter next runs, so it must be born with the limit: this process takes it on for
+the moment of the spawn, and meanwhile starts no other.
 """
 
 import os
 import secrets
-import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
 from multiprocessing.process import BaseProcess
-from typing import Any
+from threading import RLock
+from time import monotonic, sleep
+from types import ModuleType
+from typing import Any, ClassVar
 
 import psutil
 
@@ -22,27 +26,48 @@ from treeship_a2a.containment import origins
 from treeship_a2a.containment.asyncio_tasks import loop_classes
 from treeship_a2a.containment.fence import pass_fence
 from treeship_a2a.containment.owner import Owner, current_hold, detached, holding
-from treeship_a2a.patching import patch
+from treeship_a2a.patching import Wrap, patch
 from treeship_a2a.settings import TASK_VARIABLE, environment
 
-_RLIMIT_LOCKS = 10
+_HAS_LIMIT, _RLIMIT_LOCKS = sys.platform == "linux", 10
 #: Popen's arguments before `env`.
 _BEFORE_ENV = 10
 _FAMILY_BITS, _NUMBER_BITS = 31, 31
+#: Seconds within which `os.system` has started its shell, as it cannot hold the lock until then.
+_SYSTEM_START = 0.05
 _numbers = count(1)
+
+
+class _Births:
+    lock = RLock()
+    #: This process's own limit, while it has a task's mark in its place.
+    own_limit: int | None = None
+    #: When each call of `os.system` that is no task's began.
+    systems: ClassVar[list[float]] = []
 
 
 def install() -> None:
     patch(subprocess.Popen, "__init__", _marking_popen)
     patch(subprocess.Popen, "wait", _raising_after)
+    patch(subprocess, "_fork_exec", _marking_fork_exec)
+    patch(sys.modules.get("_posixsubprocess"), "fork_exec", _taking_turns)  # multiprocessing's
     patch(BaseProcess, "start", _marking_process)
-    patch(os, "system", _marking_system)
-    for name in ("posix_spawn", "posix_spawnp"):
-        patch(os, name, _marking_posix_spawn)
+    _patch_os("system", _marking_system)
+    _patch_os("posix_spawn", _marking_posix_spawn)
+    _patch_os("posix_spawnp", _marking_posix_spawn)
     for loop in loop_classes()[1:]:  # asyncio's own uses Popen
         patch(loop, "subprocess_exec", _marking_transport)
         patch(loop, "subprocess_shell", _marking_transport)
     _follow_forks()
+
+
+def _patch_os(name: str, wrap: Wrap) -> None:
+    """Also in the modules that have imported the function by its name."""
+    original = getattr(os, name, None)
+    if patch(os, name, wrap):
+        for module in sys.modules.copy().values():
+            if type(module) is ModuleType and vars(module).get(name) is original:
+                setattr(module, name, getattr(os, name))
 
 
 def mark_of(owner: Owner) -> int:
@@ -103,7 +128,7 @@ def scan(owners: Iterable[Owner]) -> None:
 
 def _marks_on(process: psutil.Process) -> Iterator[int]:
     with suppress(psutil.AccessDenied, OSError):
-        if sys.platform == "linux":
+        if _HAS_LIMIT:
             yield process.rlimit(_RLIMIT_LOCKS)[0]
     with suppress(psutil.AccessDenied, OSError, ValueError):
         yield from map(int, process.environ().get(TASK_VARIABLE, "").split())
@@ -125,9 +150,45 @@ def _adopt(pid: int, owner: Owner) -> None:
 
 
 def _limit(process: psutil.Process, mark: int) -> None:
-    if sys.platform == "linux":
+    if _HAS_LIMIT:
         with suppress(psutil.Error, OSError, ValueError):
             process.rlimit(_RLIMIT_LOCKS, (mark, process.rlimit(_RLIMIT_LOCKS)[1]))
+
+
+@contextmanager
+def _spawning_for(owner: Owner | None) -> Iterator[None]:
+    with _Births.lock:
+        if owner:
+            while monotonic() < max(_Births.systems, default=0) + _SYSTEM_START:
+                sleep(0.001)
+            _Births.own_limit = psutil.Process().rlimit(_RLIMIT_LOCKS)[0] if _HAS_LIMIT else None
+            _limit(psutil.Process(), mark_of(owner))
+        try:
+            yield
+        finally:
+            _take_back_limit()
+
+
+def _take_back_limit() -> None:
+    if _Births.own_limit is not None:
+        _limit(psutil.Process(), _Births.own_limit)
+        _Births.own_limit = None
+
+
+def _marking_fork_exec(fork_exec: Any) -> Any:
+    def marking(*arguments: Any) -> Any:
+        with _spawning_for(pass_fence()):
+            return fork_exec(*arguments)
+
+    return marking
+
+
+def _taking_turns(fork_exec: Any) -> Any:
+    def in_turn(*arguments: Any) -> Any:
+        with _spawning_for(None):
+            return fork_exec(*arguments)
+
+    return in_turn
 
 
 def _marking_popen(initialise: Any) -> Any:
@@ -154,19 +215,25 @@ def _raising_after(wait: Any) -> Any:
 
 def _marking_system(system: Any) -> Any:
     def marking(command: Any) -> Any:
-        if os.name == "posix" and (owner := pass_fence()):
-            variable = f"{TASK_VARIABLE}={shlex.quote(_marked({}, owner)[TASK_VARIABLE])}"
-            # A second shell, as one shows only the variables that it was started with.
-            command = f"{variable} exec /bin/sh -c {shlex.quote(os.fsdecode(command))} sh"
-        return _raising_after(system)(command)
+        if os.name == "posix" and pass_fence():
+            sys.audit("os.system", os.fsencode(command))
+            shell = os.posix_spawn("/bin/sh", ["sh", "-c", command], environment())
+            return os.waitpid(shell, 0)[1]
+        with _Births.lock:
+            _Births.systems.append(began := monotonic())
+        try:
+            return system(command)
+        finally:
+            _Births.systems.remove(began)
 
-    return marking
+    return _raising_after(marking)
 
 
 def _marking_posix_spawn(spawn: Any) -> Any:
     def marking(path: Any, argv: Any, env: Any, /, **keywords: Any) -> Any:
         owner = pass_fence()
-        pid = spawn(path, argv, _marked(env, owner) if owner else env, **keywords)
+        with _spawning_for(owner):
+            pid = spawn(path, argv, _marked(env, owner) if owner else env, **keywords)
         if owner:
             _adopt(pid, owner)
         return pid
@@ -212,6 +279,8 @@ def _follow_forks() -> None:
             mark_of(forking)
 
     def in_child() -> None:
+        _Births.lock = RLock()
+        _take_back_limit()
         if forking := owner():
             os.putenv(TASK_VARIABLE, _marked({}, forking)[TASK_VARIABLE])
             _limit(psutil.Process(), mark_of(forking))

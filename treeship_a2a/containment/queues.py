@@ -9,14 +9,27 @@ import os
 import queue
 import sys
 import threading
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+from treeship_a2a.containment.fence import pass_fence
+from treeship_a2a.containment.handovers import note_return
 from treeship_a2a.containment.origins import is_app_file
-from treeship_a2a.containment.owner import ASYNCIO_TASK, THREAD, Hold, current_hold, holding
+from treeship_a2a.containment.owner import (
+    ASYNCIO_TASK,
+    POOL_WORK,
+    THREAD,
+    Hold,
+    Owner,
+    current_hold,
+    holding,
+)
 from treeship_a2a.patching import patch
 
 _USERS = "_treeship_a2a_users"
+_PATIENCE = 0.2
 _locks = {os.getpid(): threading.RLock()}
 
 
@@ -26,31 +39,76 @@ class _Users:
         #: The readers that are loops of the app's own, and the writers that are a library's.
         self.workers: WeakSet[Hold] = WeakSet()
         self.feeders: WeakSet[Hold] = WeakSet()
+        #: The tasks that have taken from it in any way.
+        self.borrowers: WeakSet[Owner] = WeakSet()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the queue starts afresh."""
+        return type(self), ()
 
 
 def install() -> None:
     patch(queue.Queue, "get", _noting_reader)
-    patch(queue.Queue, "put", _noting_writer)
+    patch(queue.Queue, "put", _noting_blocking_writer)
     patch(asyncio.Queue, "get", _noting_async_reader)
+    patch(asyncio.Queue, "get_nowait", _noting_borrower)
     patch(asyncio.Queue, "put_nowait", _noting_writer)
 
 
 def _noting_reader(get: Any) -> Any:
-    def noting(source: Any, block: bool = True, *arguments: Any, **keywords: Any) -> Any:
-        if block and holding.get():
+    def noting(source: Any, block: bool = True, timeout: float | None = None) -> Any:
+        _note_borrower(source)
+        if block and (hold := current_hold()):
             _note_reader(source)
-        return get(source, block, *arguments, **keywords)
+            # A thread may be a worker that later tasks will need, and is left to wait.
+            if timeout is None and hold.kind == POOL_WORK:
+                return _until_stopped(partial(get, source), queue.Empty)
+        return get(source, block, timeout)
 
     return noting
 
 
+def _noting_blocking_writer(put: Any) -> Any:
+    def noting(target: Any, item: Any, block: bool = True, timeout: float | None = None) -> Any:
+        if holding.get():
+            _note_writer(target)
+            if block and timeout is None and target.maxsize > 0:
+                return _until_stopped(partial(put, target, item), queue.Full)
+        return put(target, item, block, timeout)
+
+    return noting
+
+
+def _until_stopped(wait: Any, timed_out: type[Exception]) -> Any:
+    """The other end of the queue may have been stopped, and then nothing else would wake it."""
+    while True:
+        with suppress(timed_out):
+            return wait(True, _PATIENCE)
+        pass_fence()
+
+
 def _noting_async_reader(get: Any) -> Any:
     async def noting(source: Any) -> Any:
+        note_return(source)
         if holding.get():
             _note_reader(source)
         return await get(source)
 
     return noting
+
+
+def _noting_borrower(get: Any) -> Any:
+    def noting(source: Any) -> Any:
+        _note_borrower(source)
+        return get(source)
+
+    return noting
+
+
+def _note_borrower(source: Any) -> None:
+    note_return(source)
+    if hold := holding.get():
+        _users_of(source).borrowers.add(hold.owner)
 
 
 def _noting_writer(put: Any) -> Any:
@@ -85,7 +143,11 @@ def _note_writer(target: Any) -> None:
             for reader in users.readers:
                 _claim(writer, reader)
     # One that reads it too is handing back what it borrowed.
-    elif (users := vars(target).get(_USERS)) and users.workers and writer not in users.readers:
+    elif (
+        (users := vars(target).get(_USERS))
+        and users.workers
+        and writer.owner not in users.borrowers
+    ):
         with _lock():
             for worker in users.workers:
                 is_anothers = worker.owner.conversation != writer.owner.conversation

@@ -6,9 +6,11 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic, thread_time
 from types import FrameType
@@ -19,7 +21,7 @@ import psutil
 from treeship_a2a.containment import processes, sockets
 from treeship_a2a.containment.asyncio_tasks import cancel_if_due
 from treeship_a2a.containment.fence import pass_fence, put_up
-from treeship_a2a.containment.origins import awaiting, frames_of_work, is_app_file
+from treeship_a2a.containment.origins import frames_awaiting, frames_of_work, is_app_file
 from treeship_a2a.containment.owner import PROCESS, Hold, Owner, detached
 
 logger = logging.getLogger("treeship_a2a")
@@ -32,6 +34,7 @@ _LEFTOVER_SCAN = 2.0
 _TERM_TIME, _LAST_TERM = 0.1, 0.5
 #: Seconds for the executor's own `cancel` to begin, before we end what it may be looking for.
 _HEAD_START = 0.008
+_FILES = (io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
 
 class _Reaper:
@@ -88,7 +91,8 @@ class _Reaper:
                 put_up(owner.cleanup, cleanup_time=0)
                 self._owners.add(owner.cleanup)
             is_done = not owner.remains() and (not owner.cleanup or owner.cleanup.stopped_at)
-            if is_done and not owner.has_anything():
+            is_being_read = owner.stop_file and now < (owner.stopped_at or 0) + _SLOW
+            if is_done and not is_being_read and not owner.has_anything():
                 self._forget(owner)
         return is_brisk
 
@@ -130,22 +134,17 @@ class _Reaper:
     def _fence_open_files(self, owners: list[Owner]) -> None:
         """Writing to an open file raises no audit event, so look for those in the app's hands."""
         units = [hold.unit for owner in owners for hold in owner.holds.copy()]
-        frames: list[FrameType | None] = []
+        frames: list[FrameType] = []
         for task in (unit for unit in units if isinstance(unit, asyncio.Task)):
-            frames += [coroutine.cr_frame for coroutine in awaiting(task)]
-        for innermost in sys._current_frames().values() if units else ():
-            frames += frames_of_work(innermost)
+            frames += frames_awaiting(task)
+        for thread, innermost in sys._current_frames().items() if units else ():
+            if thread != threading.get_ident():  # or this frame would keep itself and all those
+                frames += frames_of_work(innermost)
         for frame in frames:
-            if (
-                frame
-                and is_app_file(frame.f_code.co_filename)
-                and frame.f_code.co_name != "<module>"
-            ):
+            if is_app_file(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
                 for value in list(frame.f_locals.values()):
-                    if issubclass(type(value), io.IOBase) and "write" not in getattr(
-                        value, "__dict__", ["write"]
-                    ):
-                        value.write = _fenced(value.write)
+                    if issubclass(type(value), _FILES) and "write" not in vars(value):
+                        value.write = partial(_write_past_fence, weakref.ref(value))
 
     def _terminate(self, owners: list[Owner]) -> None:
         now, earlier, self._kill_at = monotonic(), self._kill_at, {}
@@ -167,12 +166,11 @@ class _Reaper:
                     process.kill()
 
 
-def _fenced(write: Any) -> Any:
-    def fenced(data: Any) -> Any:
-        pass_fence()
-        return write(data)
-
-    return fenced
+def _write_past_fence(reference: "weakref.ref[Any]", data: Any) -> Any:
+    """The file is held weakly, as one that is never closed is flushed when it is dropped."""
+    pass_fence()
+    file: Any = reference()
+    return type(file).write(file, data)
 
 
 _reapers: dict[int, _Reaper] = {}

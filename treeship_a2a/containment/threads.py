@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context
-from functools import partial
+from functools import cache, partial
 from multiprocessing import pool
 from types import MethodType
 from typing import Any
@@ -21,9 +22,10 @@ from treeship_a2a.containment.owner import (
     Owner,
     current_hold,
     detached,
+    hold_under_service,
     holding,
 )
-from treeship_a2a.patching import patch
+from treeship_a2a.patching import for_each_subclass, patch
 
 _HOLD = "_treeship_a2a_hold"
 
@@ -35,9 +37,41 @@ def install() -> None:
     patch(threading.Thread, "join", _claiming)
     for executor in (ThreadPoolExecutor, ProcessPoolExecutor):
         patch(executor, "submit", _following_future)
+    _follow_other_executors()
+    patch(Future, "add_done_callback", _following_callback)
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         patch(pool.Pool, name, _following_result)
     patch(anyio_backend.AsyncIOBackend, "run_sync_in_worker_thread", _following_anyio)
+
+
+@cache
+def _follow_other_executors() -> None:
+    def follow(kind: type) -> None:
+        if "submit" in vars(kind) and not issubclass(
+            kind, ThreadPoolExecutor | ProcessPoolExecutor
+        ):
+            # Of any other we do not know where its jobs run, so they are only accounted for.
+            has_processes = kind.__name__ == ProcessPoolExecutor.__name__
+            patch(kind, "submit", _following_future if has_processes else _accounting_for_future)
+
+    for_each_subclass(Executor, follow)
+
+
+def _accounting_for_future(submit: Any) -> Any:
+    def accounting(executor: Any, fn: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        owner = pass_fence()
+        future = submit(executor, fn, *arguments, **keywords)
+        if owner and isinstance(future, Future):
+            _hold_future(Hold(owner, POOL_WORK, _name_of_job(fn)), future)
+        return future
+
+    return accounting
+
+
+def _hold_future(hold: Hold, future: "Future[Any]") -> None:
+    hold.unit = future
+    hold.owner.holds.add(hold)
+    future.add_done_callback(hold.drop)
 
 
 def _following_thread(start: Any) -> Any:
@@ -110,20 +144,56 @@ def _name_of_job(function: Any) -> str:
     return origins.name_of(function.args[0] if runs_context and function.args else function)
 
 
+def _owner_of_app_job(function: Any, arguments: tuple[Any, ...]) -> Owner | None:
+    """A service that a task has started, as a scheduler, may give a pool the app's own function."""
+    runs = [function, *arguments, *(getattr(each, "func", None) for each in arguments)]
+    hold = any(map(origins.is_app_code, runs)) and hold_under_service(POOL_WORK, "")
+    return hold.owner if hold else None
+
+
 def _following_future(submit: Any) -> Any:
     def following(executor: Any, fn: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if holding.get() is None or (owner := pass_fence()) is None:
+        if (
+            holding.get() is None
+            or (owner := pass_fence() or _owner_of_app_job(fn, arguments)) is None
+        ):
             return submit(executor, fn, *arguments, **keywords)
         job = _Job(owner, fn)
         is_local = isinstance(executor, ThreadPoolExecutor)
         with detached():
             sent = job if is_local else pool_workers.Job(owner, fn)
-            future = job.hold.unit = submit(executor, sent, *arguments, **keywords)
-        owner.holds.add(job.hold)
-        future.add_done_callback(job.hold.drop)
+            future = submit(executor, sent, *arguments, **keywords)
+        _hold_future(job.hold, future)
         return future
 
     return following
+
+
+def _following_callback(add: Any) -> Any:
+    def following(future: Any, fn: Any) -> Any:
+        return add(future, _as_callback(fn))
+
+    return following
+
+
+def _as_callback(function: Any) -> Any:
+    """A pool calls it in a thread of its own, which a stop must not end."""
+    hold = holding.get() and current_hold()
+    if not (hold and hold.is_owned() and origins.is_app_code(function)):
+        return function
+
+    def callback(result: Any) -> None:
+        own = Hold(hold.owner, POOL_WORK, origins.name_of(function))
+        hold.owner.holds.add(own)
+        token = holding.set(own)
+        try:
+            with suppress(Stopped):
+                function(result)
+        finally:
+            holding.reset(token)
+            own.drop()
+
+    return callback
 
 
 def _following_result(submit: Any) -> Any:
@@ -132,12 +202,15 @@ def _following_result(submit: Any) -> Any:
             return submit(workers, func, *arguments, **keywords)
         job = _Job(owner, func)
         sent = job if isinstance(workers, pool.ThreadPool) else pool_workers.Job(owner, func)
-        before = set(workers._cache)
+        for name in keywords.keys() & {"callback", "error_callback"}:
+            keywords[name] = _as_callback(keywords[name])
+        # The results of a chunked `imap` come in a generator, which hides their job.
+        before = set(workers._cache) if submit.__name__.startswith("imap") else None
         result = submit(workers, partial(pool_workers.as_failure, sent), *arguments, **keywords)
-        for number in workers._cache.keys() - before:  # chunked results hide theirs in a generator
+        for number in [result._job] if before is None else workers._cache.keys() - before:
             job.hold.unit = workers._cache.get(number)
-        ended = [each for each in owner.holds.copy() if not each.is_alive()]
-        owner.holds.difference_update(ended)
+        if len(owner.holds).bit_count() == 1:  # each time that there are twice as many
+            owner.holds -= {each for each in owner.holds.copy() if not each.is_alive()}
         if job.hold.unit is not None:
             owner.holds.add(job.hold)
         return result

@@ -2,12 +2,20 @@
 
 from functools import cache
 
-from treeship_a2a.containment import asyncio_tasks, origins, processes, queues, sockets, threads
+from treeship_a2a.containment import (
+    asyncio_tasks,
+    handovers,
+    origins,
+    processes,
+    queues,
+    sockets,
+    threads,
+)
 
 
 @cache
 def install(_kind_of_loop: str) -> None:
     """Before the first task on each kind of event loop, when the app has made its imports."""
     origins.find_app_packages()
-    for module in (asyncio_tasks, processes, queues, sockets, threads):
+    for module in (asyncio_tasks, processes, queues, sockets, threads, handovers):
         module.install()

@@ -1,5 +1,8 @@
 """The audit of a whole ledger or one sealed session, record by record."""
 
+from hashlib import sha256
+from typing import Any
+
 from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.findings import Findings
 from treeship_a2a.core.halts import LEDGER, HaltSet
@@ -13,10 +16,16 @@ from treeship_a2a.core.records import (
     Record,
     decode_record,
 )
-from treeship_a2a.core.state import OrderBook, is_recovery
+from treeship_a2a.core.state import OrderBook, is_recovery, is_unchained, tells_of_loss
 from treeship_a2a.core.stretches import Case, Sighting, Single, Stretch
 from treeship_a2a.core.text import parse_time
 from treeship_a2a.errors import InvalidInput, InvalidRecord
+
+
+def context_terms(digests: list[bytes]) -> list[dict[str, Any]]:
+    """The ways in which a seal may name its package's earlier records: in full, or by a digest."""
+    in_full: list[dict[str, Any]] = [{"context": digests}] if digests else [{}, {"context": []}]
+    return [*in_full, {"context_digest": sha256(b"".join(digests)).digest()}]
 
 
 class Fault(Exception):
@@ -76,14 +85,18 @@ class Audit:
         if record.credentials:
             raise InvalidRecord("it carries unsigned additions")
         recovered = self._recover(record) if is_recovery(record) else []
-        signer = self.book.keyring.signer_of(record, signature_checked=signature_checked)
+        # The seal vouches for what a package holds from before its session.
+        is_earlier = self._is_package and self.last is None and record.kind in (HALT, KEY)
+        signer = self.book.keyring.signer_of(
+            record, signature_checked=signature_checked, is_vouched_for=is_earlier
+        )
         if record.kind == BLOCKED:
             if record.crit:
                 self.findings.note_unknown("a refusal with terms of a newer version")
             self._take_refusals(Stretch(record))
             return
         origin = "chain"
-        if self._is_package and self.last is None and record.kind in (HALT, KEY):
+        if is_earlier:
             self._context.append(record.digest)
             origin = "earlier"
         else:
@@ -94,15 +107,14 @@ class Audit:
             self.findings.note_unknown(f"the unknown kind {record.kind}")
             return
         try:
-            self.book.accept(record, signature_checked=True)
+            self.book.accept(record, signature_checked=True, is_vouched_for=is_earlier)
         except InvalidRecord as error:
             raise Fault(str(error), record.seq, record.id) from None
         self.findings.note_order(self.book, record, signer, origin)
         for order in recovered:
             self._positions[order.id] = record.seq
-            self.findings.note_order(
-                self.book, order, self.book.keyring.keys[order.kid], "recovered"
-            )
+            how = "joined" if is_unchained(order) else "recovered"
+            self.findings.note_order(self.book, order, self.book.keyring.keys[order.kid], how)
         if self.book.voided:
             forged = self.book.voided[0]
             raise Fault(f"the retirement {record.id} disowns it", forged.seq, forged.id)
@@ -142,7 +154,7 @@ class Audit:
         elif record.action == "seal":
             self._check_seal(record)
             self.seal = record
-        elif is_recovery(record):
+        elif tells_of_loss(record):
             self.recoveries.append(record)
 
     def _recover(self, recovery: Record) -> list[Record]:
@@ -154,7 +166,8 @@ class Audit:
         count = seal.seq - self.start.seq if self.start else None
         if (seal.payload.get("head"), seal.payload.get("count")) != (seal.parent, count):
             raise Fault("the seal is not over this session's head and count", seal.seq, seal.id)
-        if self._is_package and seal.payload.get("context", []) != self._context:
+        listed = {name: value for name, value in seal.payload.items() if name.startswith("context")}
+        if self._is_package and listed not in context_terms(self._context):
             problem = "the keys and halts before the session are not those that the seal lists"
             raise Fault(problem, seal.seq, seal.id)
 

@@ -9,7 +9,7 @@ from treeship_a2a.core.halts import LEDGER
 from treeship_a2a.core.keys import Key
 from treeship_a2a.core.receipts import STAGES
 from treeship_a2a.core.records import HALT, KEY, Record
-from treeship_a2a.core.state import OrderBook
+from treeship_a2a.core.state import UNCHAINED, OrderBook, is_recovery, tells_of_loss
 from treeship_a2a.core.stretches import Case, Stretch
 from treeship_a2a.core.text import parse_time, to_json
 from treeship_a2a.errors import InvalidInput
@@ -36,7 +36,7 @@ class Findings:
         self._buckets: Counter[int] = Counter()
 
     def note_order(self, book: OrderBook, order: Record, signer: Key, origin: str) -> None:
-        """`origin` is `chain`, `earlier` (a past session) or `recovered` (after a rollback)."""
+        """`origin` is `chain`, `earlier` (a past session), `recovered` or `joined` (unchained)."""
         payload = order.payload
         event = {
             "event": str(order.action),
@@ -50,7 +50,9 @@ class Findings:
         }
         if order.id in book.issued:
             event |= {**book.issued[order.id].to_json(), "event": "halt"}
-            event |= {name: order.meta.get(name) for name in ("issue_ref", "incident_url")}
+            event |= {
+                name: order.meta.get(name) for name in ("issue_ref", "incident_url", UNCHAINED)
+            }
         elif order.kind == HALT:
             event |= {name: payload.get(name) for name in ("actor", "halt", "reason")}
             event["honoured"] = book.lifts.get(str(payload.get("halt"))) is not None
@@ -60,6 +62,8 @@ class Findings:
             event |= {name: payload.get(name) for name in ("name", "rights")}
         else:
             event |= {"session": order.session, "name": payload.get("name")}
+            if is_recovery(order) and not tells_of_loss(order):
+                event["event"] = "join"
         self.timeline.append(to_json(event))
 
     def note_case(self, case: Case, refusals: int) -> None:

@@ -40,6 +40,8 @@ class Halt(NamedTuple):
     path: str | None = None
     #: Why it applies more widely than its author may have meant.
     warning: str | None = None
+    #: False while its file may only be half written. It then refuses new work, and no more.
+    stops_running: bool = True
 
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
@@ -62,6 +64,7 @@ class Halt(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict()
+        del fields["stops_running"]
         return {
             "actor": fields.pop("actor"),
             "halt": fields.pop("id"),

@@ -35,6 +35,15 @@ def right_needed(kind: str, action: object) -> str | None:
     return "lift" if kind == SESSION and action != "recover" else None
 
 
+def outlives_its_key(order: Record) -> bool:
+    """A halt, which only a lift may end, and the grant that may be needed to verify one."""
+    return (
+        order.action == "grant"
+        if order.kind == KEY
+        else order.kind == HALT and order.action != "lift"
+    )
+
+
 class Keyring:
     def __init__(self, root: bytes, workspace: str | None = None) -> None:
         self.root = root
@@ -42,13 +51,21 @@ class Keyring:
         #: When not pinned, learnt from the first record that the root signed.
         self.workspace = workspace
         self.keys = {self.root_id: Key(self.root_id, root, "root", frozenset(RIGHTS))}
+        #: The parts of a list of orders that was too long for its retirement, by their digests.
+        self._kept: dict[bytes, list[bytes]] = {}
 
     def signer_of(
-        self, record: Record, *, signature_checked: bool = False, position: int | None = None
+        self,
+        record: Record,
+        *,
+        signature_checked: bool = False,
+        position: int | None = None,
+        is_vouched_for: bool = False,
     ) -> Key:
         """The key that signed `record`, provided that it had the right to.
 
-        Retirements list no refusals: one is valid if its `position` in the ledger is earlier.
+        Retirements list no refusals: one is valid if its `position` in the ledger is earlier. An
+        order that `outlives_its_key` is valid if another key's record vouches for it.
         """
         key = self.keys.get(record.kid)
         if key is None:
@@ -61,7 +78,11 @@ class Keyring:
             raise UntrustedSigner("not signed by this workspace: it belongs to another")
         if key.retirement and record.digest not in key.valid_orders:
             is_earlier = position is not None and position < key.retirement.seq
-            if record.kind != BLOCKED or not is_earlier:
+            if not (
+                is_earlier
+                if record.kind == BLOCKED
+                else is_vouched_for and outlives_its_key(record)
+            ):
                 raise UntrustedSigner(f"its key {key.id} was retired by {key.retirement.id}")
         right = right_needed(record.kind, record.action)
         if right and right not in key.rights:
@@ -74,6 +95,8 @@ class Keyring:
             self._retire(record, signer)
         elif record.action == "grant" and not record.has_unknown_crit(_KNOWN_META):
             self._grant(record, signer)
+        elif record.action == "keep" and is_list_of(record.payload.get("orders"), bytes):
+            self._kept[record.digest] = record.payload["orders"]
 
     def credentials(self, kid: str) -> list[bytes]:
         """The grants that lead from the root to `kid`, the root's first."""
@@ -93,16 +116,19 @@ class Keyring:
         # Nobody passes on a right that they lack, and a key is granted only once.
         held = signer.rights.intersection(record.payload["rights"])
         key = Key(key_id(public), public, str(record.payload.get("name", "")), held, record)
-        self.keys.setdefault(key.id, key)
+        is_disowned = signer.retirement and record.digest not in signer.valid_orders
+        self.keys.setdefault(
+            key.id, key._replace(retirement=signer.retirement) if is_disowned else key
+        )
 
     def _retire(self, record: Record, signer: Key) -> None:
         key = self.keys.get(str(record.payload.get("key_id")))
-        orders = record.payload.get("orders", [])
-        if not is_list_of(orders, bytes):
+        orders, more = record.payload.get("orders", []), record.payload.get("more", [])
+        if not is_list_of(orders, bytes) or not is_list_of(more, bytes):
             raise InvalidRecord("it is not a well-formed key retirement")
         if key is None or key.retirement:
             return
         if not key.rights <= signer.rights:
             raise UntrustedSigner(f"its key {signer.id} cannot retire one with more rights")
-        valid = frozenset([*orders, record.digest])
+        valid = frozenset([*orders, record.digest]).union(*(self._kept.get(d, ()) for d in more))
         self.keys[key.id] = key._replace(retirement=record, valid_orders=valid)

@@ -18,6 +18,8 @@ HALT, BLOCKED, KEY, SESSION = "halt.v1", "blocked.v1", "key.v1", "session.v1"
 #: The kinds that `prev_order` links together.
 ORDER_KINDS = frozenset({HALT, KEY, SESSION})
 MAX_RECORD_BYTES = 4 << 20
+#: How many digests a record can list and still fit into a recovery.
+MAX_DIGESTS = 120_000
 SEQ_LIMIT = 1 << 63
 SIGN1_TAG = b"\xd2"
 

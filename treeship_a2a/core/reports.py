@@ -11,6 +11,8 @@ from treeship_a2a.errors import InvalidRecord
 
 #: Seconds between reports when nothing changes, and after which a gate counts as vanished.
 HEARTBEAT, LIVE_FOR = 2.0, 7.0
+#: Seconds of silence after which a gate that was shutting down has exited.
+GONE_AFTER = 2.0
 #: Seconds for which work that cannot be seen is taken to go on.
 PRESUMED_WORKING_FOR = 86_400.0
 #: What has become of the tasks that a halt covers. Those `ignored` have survivors.
@@ -77,6 +79,7 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
             for each in sent.get("survivors", ())
         ]
         report["leaving"], report["family"] = bool(sent.get("leaving")), int(sent.get("family", 0))
+        report["loose"] = [*map(str, sent.get("loose", ()))]
         report["process_space"] = text_or_none(sent.get("process_space"))
         key = keyring.keys.get(report["key_id"])
         report["verified"] = bool(

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from treeship_a2a.core.halts import KNOWN_META, Halt, halt_from_record
-from treeship_a2a.core.keys import Keyring
+from treeship_a2a.core.keys import Keyring, outlives_its_key
 from treeship_a2a.core.records import (
     BLOCKED,
     HALT,
@@ -19,6 +19,9 @@ from treeship_a2a.core.records import (
 )
 from treeship_a2a.core.text import is_list_of
 from treeship_a2a.errors import InvalidRecord, UntrustedSigner, WorkspaceError
+
+#: The `meta` key under which a halt says why it was given outside the chain.
+UNCHAINED = "unchained"
 
 
 class OrderBook:
@@ -40,9 +43,13 @@ class OrderBook:
     def unlifted(self) -> list[Halt]:
         return [halt for halt in self.issued.values() if halt.id not in self.lifts]
 
-    def accept(self, record: Record, *, signature_checked: bool = False) -> None:
+    def accept(
+        self, record: Record, *, signature_checked: bool = False, is_vouched_for: bool = False
+    ) -> None:
         """Take in an order, or raise InvalidRecord and change nothing."""
-        signer = self.keyring.signer_of(record, signature_checked=signature_checked)
+        signer = self.keyring.signer_of(
+            record, signature_checked=signature_checked, is_vouched_for=is_vouched_for
+        )
         if record.id in self.orders:
             return
         if record.kind == KEY:
@@ -66,32 +73,46 @@ class OrderBook:
                 raise InvalidRecord("it carries something other than key records")
             self.accept(grant)
 
+    def accept_halt(self, record: Record) -> str:
+        """Take in a halt that came by itself with its credentials, and return its id."""
+        if record.kind != HALT or is_lift(record):
+            raise InvalidRecord("its record is not a halt")
+        known = self.orders.get(record.id)
+        if known is None or known.signature != record.signature:
+            self.accept_credentials(record)
+            self.accept(record)
+        return record.id
+
     def accept_recovered(self, record: Record) -> list[Record]:
         """Take in the orders that a `recover` record put back, and return them.
 
         Call it before `accept`: they may include the grant of its own signer.
         """
-        listed = record.payload.get("orders") if is_recovery(record) else None
-        accepted = []
-        for data in record.payload["orders"] if is_list_of(listed, bytes) else ():
+        accepted: dict[str, Record] = {}
+        orders = orders_in(record)
+        for is_vouched_for in (False, True) if orders else ():
             # Any key may sign a recovery, so each order has to prove itself.
-            with suppress(InvalidRecord):
-                order = decode_record(data)
-                if order.kind in (HALT, KEY):
-                    self.accept(order)
-                    accepted.append(order)
-        return accepted
+            for order in [order for order in orders if order.id not in accepted]:
+                with suppress(InvalidRecord):
+                    if is_vouched_for:
+                        self.keyring.signer_of(record)
+                    self.accept(order, is_vouched_for=is_vouched_for)
+                    accepted[order.id] = order
+        return [*accepted.values()]
 
     def _void_backdated(self, key_id: str) -> None:
-        """Undo what a retired key slipped in before its retirement, which does not list it."""
+        """Undo what a retired key slipped in before its retirement, which does not list it.
+
+        Its halts stand: a failover may have kept an honest one from whoever retired the key.
+        """
         key = self.keyring.keys.get(key_id)
         if key is None or key.retirement is None:
             return
         signed = (order for order in self.orders.values() if order.kid == key_id)
         for order in [order for order in signed if order.digest not in key.valid_orders]:
-            self.voided.append(self.orders.pop(order.id))
-            self.loose.pop(order.digest, None)
-            self.issued.pop(order.id, None)
+            if not outlives_its_key(order):
+                self.voided.append(self.orders.pop(order.id))
+                self.loose.pop(order.digest, None)
             for granted in list(self.keyring.keys.values()):
                 if granted.grant is order:
                     disowned = granted._replace(retirement=key.retirement, valid_orders=frozenset())
@@ -124,6 +145,27 @@ def is_lift(record: Record) -> bool:
 
 def is_recovery(record: Record) -> bool:
     return record.kind == SESSION and record.action == "recover"
+
+
+def is_unchained(order: Record) -> bool:
+    """Whether it is a halt that was given while the chain could not be written."""
+    return order.kind == HALT and not is_lift(order) and UNCHAINED in order.meta
+
+
+def orders_in(record: Record) -> list[Record]:
+    """The halts, lifts and key records that a recovery holds, not yet verified."""
+    listed, orders = record.payload.get("orders") if is_recovery(record) else None, []
+    for data in record.payload["orders"] if is_list_of(listed, bytes) else ():
+        with suppress(InvalidRecord):
+            orders.append(decode_record(data))
+    return [order for order in orders if order.kind in (HALT, KEY)]
+
+
+def tells_of_loss(record: Record) -> bool:
+    """Whether it is a recovery that does more than bring unchained halts into the chain."""
+    orders = orders_in(record)
+    is_join = orders and "lost" not in record.payload and all(map(is_unchained, orders))
+    return is_recovery(record) and not is_join
 
 
 class Entry(NamedTuple):
@@ -202,7 +244,11 @@ class Follower:
 
     def has_lost_records(self) -> bool:
         """Whether the ledger lacks what it once held. Exact only under its write lock."""
-        return self.lost_tip is not None or bool(self.book.loose)
+        return bool(self.lost_tip) or not all(map(is_unchained, self.book.loose.copy().values()))
+
+    def is_incomplete(self) -> bool:
+        """Whether it has lost records, or an unchained halt has yet to join it."""
+        return bool(self.lost_tip or self.book.loose)
 
     def _check_genesis(self, entries: Sequence[Entry]) -> None:
         try:

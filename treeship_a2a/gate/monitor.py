@@ -10,7 +10,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 from threading import Event, Lock, RLock, Thread
 from time import monotonic
@@ -19,12 +18,11 @@ from weakref import WeakSet
 
 from treeship_a2a.containment.owner import detached
 from treeship_a2a.core.halts import LEDGER
-from treeship_a2a.errors import TreeshipError
 from treeship_a2a.gate.recorder import Recorder, totals
 from treeship_a2a.gate.reporter import Point, Reporter
 from treeship_a2a.gate.roster import Roster
 from treeship_a2a.gate.snapshot import Snapshot, Sources
-from treeship_a2a.gate.tasks import Run
+from treeship_a2a.gate.tasks import Run, stop_runs
 from treeship_a2a.ledger.creation import create_if_local
 from treeship_a2a.ledger.reader import REUSE_WINDOW
 from treeship_a2a.ledger.writer import Writer
@@ -42,6 +40,7 @@ _REMOTE_POLL, _RETRY = 0.45, 0.1
 #: Seconds for which a new monitor's callers wait for its first reading, and how many of those
 #: for a database's first answer.
 _START_PATIENCE, _CONNECT_PATIENCE = 5.0, 1.0
+_LOOSE_REPORTED = 200
 
 
 class Setup(NamedTuple):
@@ -77,7 +76,7 @@ class Monitor:
         #: Snapshots that the running tasks have yet to be held against, after the last that was.
         self._unapplied = deque([self.snapshot])
         self._own_writer: Writer | None = None
-        self._poll_due = self._recovery_due = 0.0
+        self._poll_due = 0.0
         self._has_left = Event()
         self._wake = {name: Event() for name in ("tasks", TREESHIP, LEDGER)}
         self._wake["recorder"] = self.recorder.wake
@@ -217,6 +216,8 @@ class Monitor:
             self.roster.apply(self._unapplied[0], self._unapplied[1])
             self._unapplied.popleft()
             self._wake[LEDGER].set()
+        if monotonic() > self.reporter.presumed_gone_at - _REST:  # then it must not work on
+            stop_runs((run, None) for run in self.roster.runs.copy())
         self.reporter.note_outage(None if self._is_starting else self.snapshot.outage)
         self.recorder.release_overdue()
         self.reporter.take_in_callers()
@@ -227,6 +228,9 @@ class Monitor:
         return _IDLE_TICK if self._is_resting else _TICK
 
     def _record(self) -> float:
+        reader = self.sources.ledger.reader
+        if reader and reader.follower.is_incomplete() and not self.is_closed:
+            self.recorder.complete_the_chain()
         return self.recorder.write_due(is_last=self.is_closed)
 
     def _tend_treeship(self) -> float:
@@ -263,8 +267,8 @@ class Monitor:
         self._report()
         brisk = max(_TICK / 5, 4 * (monotonic() - reporting_began))
         rest = min(brisk, _REST) if is_behind or self.roster.is_stopping else _REST
-        if source.reader and source.reader.follower.has_lost_records():
-            self._record_loss()
+        if source.reader and source.reader.follower.is_incomplete():
+            self.recorder.wake.set()
         if not remote:
             self._publish(LEDGER, began)
         elif remote.wait_for_order(min(rest, max(self._poll_due - monotonic(), 0))):
@@ -283,19 +287,11 @@ class Monitor:
         self.reporter.publish(
             staleness=self.setup.staleness if self.sources.ledger.is_remote else 0.0,
             last_order=applied.last_order,
+            loose=applied.readings[0].loose[-_LOOSE_REPORTED:],
             receipts_failing=self.recorder.failure,
             has_work=bool(self.roster.runs),
             **account,
         )
-
-    def _record_loss(self) -> None:
-        if monotonic() >= self._recovery_due:
-            self._recovery_due = monotonic() + 1.0
-            with suppress(TreeshipError):
-                with self._writer().appending(None) as pen:
-                    pass  # any write first records a loss, if the write lock confirms one
-                for row in pen.rows[:1]:
-                    logger.error("the ledger lost records, as in a rollback: see %s", row.id)
 
 
 monitors: dict[Setup, Monitor] = {}

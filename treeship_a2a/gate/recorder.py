@@ -9,10 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from treeship_a2a.core.actors import Actors, canonical
-from treeship_a2a.core.receipts import MAX_COMMIT, Refusal, Verdict
+from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.receipts import MAX_COMMIT, Refusal
+from treeship_a2a.core.state import tells_of_loss
 from treeship_a2a.core.text import printable
-from treeship_a2a.errors import Halted
+from treeship_a2a.errors import Halted, TreeshipError
+from treeship_a2a.gate import budget
+from treeship_a2a.gate.budget import Allowance, Budget, cost_of
 from treeship_a2a.ledger.writer import Writer
 
 logger = logging.getLogger("treeship_a2a")
@@ -27,51 +30,6 @@ _ACTORS_PER_SUMMARY_ROUND = 32
 WITHOUT_RECEIPT = "without receipt"
 #: This process's refusals by stage, and those without a receipt. Metrics must outlive a gate.
 totals: Counter[str] = Counter()
-#: Each is both the burst and what is regained in a day.
-PER_ACTOR = 10_000
-PER_PROCESS = 100_000
-SUMMARIES = 10_000
-_DAY = 86_400
-
-
-class Allowance:
-    __slots__ = ("_as_of", "_left", "_size")
-
-    def __init__(self, size: int, now: float) -> None:
-        self._size, self._left, self._as_of = size, float(size), now
-
-    def has_room(self, now: float) -> bool:
-        self._left = min(self._size, self._left + (now - self._as_of) * self._size / _DAY)
-        self._as_of = now
-        return self._left >= 1
-
-    def spend(self, number: int = 1) -> None:
-        self._left -= number
-
-
-class Budget:
-    """Authenticated callers draw on pools that no claim can empty."""
-
-    def __init__(self, now: float) -> None:
-        self._pools = {True: Allowance(PER_PROCESS, now), False: Allowance(PER_PROCESS, now)}
-        self._actors: dict[int, Allowance] = {}
-
-    def spend(self, verdict: Verdict, now: float) -> bool:
-        authenticated = verdict.trust != "claimed" and bool(verdict.actors.caller)
-        pool = self._pools[authenticated]
-        if not pool.has_room(now):
-            return False
-        name = verdict.actors.caller[0] if authenticated else verdict.actor
-        key = hash((authenticated, canonical(name)))  # names can be long
-        if (own := self._actors.get(key)) is None:
-            if len(self._actors) >= 2 * PER_PROCESS:
-                self._actors.clear()
-            own = self._actors[key] = Allowance(PER_ACTOR, now)
-        if not own.has_room(now):
-            return False
-        own.spend()
-        pool.spend()
-        return True
 
 
 class _Waiter(NamedTuple):
@@ -92,9 +50,9 @@ class Recorder:
         self._queue: list[_Waiter] = []
         self._being_written: list[_Waiter] = []
         self._counted: dict[tuple[str, ...], tuple[Refusal, int]] = {}
-        self._summary_due = self._last_commit = now
+        self._summary_due = self._last_commit = self._recovery_due = now
         self._budget = Budget(now)
-        self._summaries = Allowance(SUMMARIES, now)
+        self._summaries = Allowance(budget.SUMMARIES, now)
         self._flushed: threading.Event | None = None
         self._is_closed = False
 
@@ -104,7 +62,7 @@ class Recorder:
         answer: asyncio.Future[Halted] = asyncio.get_running_loop().create_future()
         with self._lock:
             totals[refusal.stage] += 1
-            if self._is_closed or not self._budget.spend(refusal.verdict, now):
+            if self._is_closed or not self._budget.spend(refusal, now):
                 self._count(refusal)
                 answer.set_result(Halted(refusal.verdict.halt.id))
             else:
@@ -153,6 +111,16 @@ class Recorder:
             flushed.set()
         return 0 if self._queue else _SUMMARY_DELAY
 
+    def complete_the_chain(self) -> None:
+        """Any write first adds the orders that the chain lacks. This is one with nothing else."""
+        if time.monotonic() >= self._recovery_due:
+            with suppress(TreeshipError), self._writer().appending(None, patience=0.2) as pen:
+                if pen.orders and tells_of_loss(pen.orders[0]):
+                    logger.error(
+                        "the ledger lost records, as in a rollback: see %s", pen.rows[0].id
+                    )
+            self._recovery_due = time.monotonic() + 1.0
+
     def _drop_queue(self, also: list[_Waiter]) -> None:
         with self._lock:
             dropped, self._queue = self._queue, []
@@ -190,7 +158,7 @@ class Recorder:
                 for waiter in rest:
                     self._count(waiter.refusal)
             self._being_written = []
-            self._summaries.spend(written)
+            self._summaries.spend(sum(map(cost_of, summaries[:written])))
             for summary in summaries[written:]:
                 self._count(summary, summary.details["count"])
         _answer(batch, signed)

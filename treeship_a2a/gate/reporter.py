@@ -1,5 +1,6 @@
 """Telling operators and logs that this process has a gate, what it covers and whom it has seen."""
 
+import json
 import logging
 import os
 import sys
@@ -9,17 +10,19 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 from weakref import WeakValueDictionary
 
 from treeship_a2a.containment.processes import family_of
-from treeship_a2a.core.actors import MAX_TARGET_LENGTH, Actors
+from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.halts import principal
-from treeship_a2a.core.receipts import GUARD_STAGES
-from treeship_a2a.core.reports import HEARTBEAT, PRESUMED_WORKING_FOR, encode_report
+from treeship_a2a.core.receipts import GUARD_STAGES, MAX_ID_LENGTH
+from treeship_a2a.core.reports import GONE_AFTER, HEARTBEAT, PRESUMED_WORKING_FOR, encode_report
 from treeship_a2a.core.text import clip, format_time, printable
 from treeship_a2a.errors import TreeshipError
+from treeship_a2a.gate.budget import REPORTS, Allowance
 from treeship_a2a.gate.tasks import Unguarded
 from treeship_a2a.ledger.writer import Writer, new_id
 from treeship_a2a.settings import process_space
@@ -28,6 +31,8 @@ logger = logging.getLogger("treeship_a2a")
 
 #: Callers kept of each kind of trust, so that claims cannot push out authenticated ones.
 CALLERS_KEPT = 50
+#: For how many seconds, and the room for their names in a report.
+_CALLERS_KEPT_FOR, _CALLER_BYTES = 3600, 4096
 _POINTS_REPORTED = 100
 _UNGUARDED_CALLERS = 1000
 #: Seconds that an open request may take to reach a guard before it counts against coverage.
@@ -84,7 +89,7 @@ class Point:
             "coverage": sorted(self.stages - GUARD_STAGES if unguarded else self.stages),
             "identity": "authenticated" if self.identifies_callers else "claimed",
             "names_late": self.names_late,
-            "unguarded": unguarded,
+            "unguarded": min(unguarded, 1),
         }
 
 
@@ -99,10 +104,15 @@ class Reporter:
         self._reported: dict[str, Any] | None = None
         self._reported_at = self._away_until = self._leaving_until = 0.0
         self._signed_off = threading.Event()
+        #: From when operators take this process to have exited, unless it reports again.
+        self.presumed_gone_at = inf
+        self._written, self._key_state = b"", dict[str, Any]()
+        self._allowance = Allowance(REPORTS, time.monotonic())
 
     def enlist(self, point: Point) -> None:
         self.points[id(point)] = point
         self._away_until = self._leaving_until = 0.0
+        self.presumed_gone_at = inf
 
     def listed_points(self) -> list[Point]:
         return [point for reference in self.points.valuerefs() if (point := reference())]
@@ -136,7 +146,7 @@ class Reporter:
         for actors in latest:
             claims = ((claim, "claimed") for claim in actors.claimed[:CALLERS_KEPT])
             for actor, trust in (principal(actors), *claims):
-                name, kept = clip(actor, MAX_TARGET_LENGTH), callers.setdefault(trust, {})
+                name, kept = clip(actor, MAX_ID_LENGTH), callers.setdefault(trust, {})
                 self._has_new_caller |= kept.pop(name, None) is None
                 kept[name] = now
                 if len(kept) > CALLERS_KEPT:
@@ -151,7 +161,7 @@ class Reporter:
 
     def sign_off(self) -> None:
         if self._reported is not None:
-            self._reported = None
+            self._reported, self.presumed_gone_at = None, inf
             with suppress(TreeshipError):
                 self._writer().reader.ledger.remove_gate(self._id)
             self._away_until = min(self._away_until, time.monotonic() + _TIME_TO_EXIT)
@@ -169,6 +179,7 @@ class Reporter:
         due = self._reported_at + rest
         if state == self._reported and time.monotonic() < due:
             return
+        is_news = state != self._reported
         self._reported, self._reported_at, self._has_new_caller = state, time.monotonic(), False
         key, key_state = _describe_key(self._writer())
         report = {
@@ -178,16 +189,14 @@ class Reporter:
             "process_space": process_space(),
             "family": family_of(os.getpid()),
             "running": running,
-            "callers": [
-                {"actor": actor, "trust": trust, "last_seen": format_time(at, "seconds")}
-                for trust, kept in self._callers.items()
-                for actor, at in kept.items()
-            ],
+            "callers": [each for trust in self._callers for each in self._recent_callers(trust)],
             **state,
             **key_state,
         }
         try:
-            self._writer().reader.ledger.report_gate(self._id, encode_report(report, key))
+            self._write(encode_report(report, key), is_news=is_news or key_state != self._key_state)
+            self._key_state = key_state
+            self.presumed_gone_at = self._reported_at + GONE_AFTER if is_leaving else inf
         except TreeshipError as error:
             if not self._is_failing:
                 logger.warning("`status` and `halt` cannot see this gate: %s", printable(error))
@@ -196,6 +205,24 @@ class Reporter:
             self._is_failing = False
         if is_leaving:
             signed_off.set()
+
+    def _write(self, report: bytes, *, is_news: bool) -> None:
+        """What only callers have changed is written within a budget. Past it, the last stands."""
+        ledger = self._writer().reader.ledger
+        is_due = report != self._written and self._allowance.has_room(time.monotonic())
+        if is_news or is_due or self._is_failing or not ledger.touch_gate(self._id):
+            ledger.report_gate(self._id, report)
+            self._written = report
+            self._allowance.spend(0 if is_news else len(report))
+
+    def _recent_callers(self, trust: str) -> list[dict[str, str]]:
+        listed, room = [], _CALLER_BYTES
+        for actor, at in reversed(self._callers.get(trust, {}).items()):
+            room -= len(json.dumps(actor))
+            if room < 0 or at < time.time() - _CALLERS_KEPT_FOR:
+                break
+            listed.append({"actor": actor, "trust": trust, "last_seen": format_time(at, "seconds")})
+        return listed[::-1]
 
 
 def _summed_up(points: list[Point]) -> dict[str, Any]:

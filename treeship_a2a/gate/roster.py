@@ -81,7 +81,7 @@ class Roster:
         if not is_settled:
             account.running += 1
             receipt = [(Remain("receipt", "being signed"), own | covering)]
-            account.add("stopping", run.task_id, remains or receipt)
+            account.add("stopping", run.task_id, (remains or receipt) if own | covering else [])
         elif remains:
             account.running += 1
             account.add("ignored", run.task_id, remains)

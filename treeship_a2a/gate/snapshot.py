@@ -28,7 +28,8 @@ class Snapshot:
     def __init__(self, readings: Sequence[Reading], outage: str | None, serial: int = 0) -> None:
         """The ledger's reading comes first: a receipt cites the first match, and can prove it."""
         self.readings = readings
-        self.halts = HaltSet(halt for reading in readings for halt in reading.halts)
+        every = (halt for reading in readings for halt in reading.halts)
+        self.halts = HaltSet(halt for halt in every if halt.id not in readings[0].set_aside)
         self.applied, self.last_order = readings[0].applied, readings[0].last_order
         #: Why a halt may be missing from it.
         self.outage = outage
@@ -46,7 +47,8 @@ class Snapshot:
         A halt stops what was running while it stood, even if it has ended since.
         """
         new = set(self.halts.all).difference(earlier.halts.all)
-        sightings = [Sighting(halt, halt.expires_at) for halt in self.halts.all if halt in new]
+        stopping = [halt for halt in self.halts.all if halt in new and halt.stops_running]
+        sightings = [Sighting(halt, halt.expires_at) for halt in stopping]
         sightings += self._missed() - earlier._missed()
         as_they_stood = {each.halt._replace(expires_at=each.until): each for each in sightings}
         halts, now = HaltSet(as_they_stood), time.time()

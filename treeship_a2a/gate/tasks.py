@@ -87,7 +87,9 @@ class Run(Owner):
         self.is_finished = not is_working
         if self.may_have_processes():
             reaper.watch([self])
-        elif not (is_working and can_be_cancelled) and not (self.holds and self.has_anything()):
+        elif not (is_working and can_be_cancelled) and not (
+            (self.holds or self.timers) and self.has_anything()
+        ):
             self.unlist()
 
 
@@ -114,7 +116,8 @@ def checkpoint(context: Any = None) -> None:
             "HaltMiddleware or guard_executor guards the executor"
         )
     for duty in () if run.stopped_by else run.duties:
-        if isinstance(decision := duty.gate.decide(duty.actors), Verdict):
+        decision = duty.gate.decide(duty.actors)
+        if isinstance(decision, Verdict) and decision.halt.stops_running:
             stop_runs([(run, (duty, decision))])
     if run.stopped_at:
         halted = Halted(run.stopped_by[1].halt.id if run.stopped_by else None)

@@ -1,11 +1,15 @@
 """The one line: `app.add_middleware(HaltMiddleware)`."""
 
 import asyncio
+import sys
 from functools import partial
 from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from treeship_a2a.containment.asyncio_tasks import follow_timers
 from treeship_a2a.gate.gate import Gate
 from treeship_a2a.integrations import fasta2a_tasks, mcp_calls, sdk_internals, starlette_internals
 from treeship_a2a.integrations.admission import (
@@ -19,7 +23,11 @@ from treeship_a2a.integrations.admission import (
 )
 from treeship_a2a.integrations.executor import at_handler, attach_guard
 from treeship_a2a.integrations.identity import ActorCallable
+from treeship_a2a.patching import patch
 from treeship_a2a.settings import PathArgument
+
+#: The gates of mounted apps, and of servers that send no lifespan, with the loop that serves each.
+_without_lifespan: WeakKeyDictionary[Gate, object] = WeakKeyDictionary()
 
 
 class HaltMiddleware:
@@ -55,9 +63,11 @@ class HaltMiddleware:
         self._has_searched = False
         entrances[id(self._entrance)] = self._entrance
         sdk_internals.wrap_handlers(at_handler)
+        patch(getattr(sys.modules.get("uvicorn"), "Server", None), "shutdown", _signing_off)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
+            follow_timers()
             lifespan = current_lifespan.set(self._entrance)
             try:
                 await self.app(scope, receive, partial(self._follow_lifespan, scope, send))
@@ -99,9 +109,21 @@ class HaltMiddleware:
     def _search_for_handlers(self, scope: Scope) -> None:
         """Guard those in plain sight before any request reaches them, for their other callers."""
         self._has_searched = True
+        if scope["type"] != "lifespan":
+            _without_lifespan[self.gate] = asyncio.get_running_loop()
         mcp_calls.install()
         fasta2a_tasks.install()
         self._router = self._router or starlette_internals.router_of_own_app(self, scope)
         for endpoint in starlette_internals.endpoints_under(self._router) if self._router else ():
             for handler in sdk_internals.handlers_behind(endpoint):
                 attach_guard(handler, self.gate)
+
+
+def _signing_off(shutdown: Any) -> Any:
+    async def signing_off(*arguments: Any, **keywords: Any) -> None:
+        await shutdown(*arguments, **keywords)
+        for gate, loop in list(_without_lifespan.items()):
+            if loop is asyncio.get_running_loop():
+                await asyncio.to_thread(gate.close)
+
+    return signing_off

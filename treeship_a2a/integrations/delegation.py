@@ -18,7 +18,7 @@ import httpx
 from treeship_a2a.containment.fence import Stopped, pass_fence
 from treeship_a2a.containment.owner import DELEGATION, Hold, Owner, Remain, current_hold
 from treeship_a2a.integrations import sdk_client_internals as sdk
-from treeship_a2a.integrations.protocol import WORKING
+from treeship_a2a.integrations.protocol import FINAL, WORKING
 from treeship_a2a.integrations.refusals import SURVIVORS_KEY, causes_of, keys_in_status
 
 logger = logging.getLogger("treeship_a2a")
@@ -31,13 +31,15 @@ _TIME_TO_LEARN = 2.0
 _FOLLOWED_FOR, _FOLLOWED = 3600, 1000
 #: A message's id identifies its task only if it is too long to have been chosen twice.
 _UNIQUE_ID_LENGTH = 16
-_MAY_HAVE_ARRIVED = (httpx.ReadTimeout, httpx.ReadError, httpx.RemoteProtocolError)
+_LOST_ANSWERS = (httpx.ReadTimeout, httpx.ReadError, httpx.RemoteProtocolError, ValueError)
 
 _numbers = count()
 
 
 class Delegation(Hold):
     latest = 0
+    #: Whether the other agent has taken the message, and whether its task now waits for input.
+    _is_answered = _is_paused = False
 
     def __init__(self, owner: Owner, transport: Any, request: Any, context: Any) -> None:
         address = urlsplit(getattr(transport, "url", "")).netloc.rpartition("@")[2]
@@ -55,13 +57,17 @@ class Delegation(Hold):
     def is_alive(self) -> bool:
         is_old = monotonic() > self._began + _FOLLOWED_FOR or self.latest > self._number + _FOLLOWED
         is_left = self.owner.is_finished and not self.owner.stopped_at and not self.is_in_flight
-        return super().is_alive() and not (is_left and (is_old or not self.task_id))
+        return super().is_alive() and not (is_left and is_old)
 
     def note(self, event: Any) -> None:
         task_id, state = sdk.progress_in(carrier := sdk.carrier_of(event))
         self._name(task_id)
+        self._is_answered = True
+        if state:
+            self._is_paused = state not in WORKING | FINAL
         if state and state not in WORKING:
             self._listen(False)
+        if state in FINAL:
             if keys_in_status(carrier).get(SURVIVORS_KEY, "0") == "0":
                 self.drop()
             else:
@@ -70,10 +76,8 @@ class Delegation(Hold):
     def land(self, error: BaseException | None) -> None:
         self.is_in_flight = False
         self._listen(False)
-        was_not_taken = isinstance(error, Stopped | Exception) and not any(
-            isinstance(cause, _MAY_HAVE_ARRIVED) for cause in causes_of(error)
-        )
-        if was_not_taken and not self.task_id:
+        has_failed = isinstance(error, Stopped | Exception) and not self._is_answered
+        if has_failed and not any(map(_may_have_arrived, causes_of(error))):
             self.drop()
 
     async def recall(self) -> None:
@@ -89,6 +93,8 @@ class Delegation(Hold):
                 # Again and again: its end may take a while, and the task may close our connection.
                 while self.is_alive() and (self.task_id or pause < _TIME_TO_LEARN):
                     await self._try_to_cancel(transport, context)
+                    if self._is_paused:  # by its own word it is not working
+                        self.drop()
                     await asyncio.sleep((pause := 3 * pause) if self.is_alive() else 0)
 
     async def _try_to_cancel(self, transport: Any, context: Any) -> None:
@@ -135,6 +141,15 @@ async def learn_of_ids(owner: Owner) -> None:
 
 def are_all_beyond_reach(remains: list[Remain], recalls: "list[asyncio.Task[None]]") -> bool:
     return all(kind == DELEGATION for kind, _ in remains) and all(each.done() for each in recalls)
+
+
+def _may_have_arrived(error: BaseException) -> bool:
+    """Whether a send's failure leaves it open that the other agent has begun on the task."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in (500, 502, 504)
+    if type(error).__name__ == "AioRpcError":
+        return "DEADLINE_EXCEEDED" in repr(error)
+    return isinstance(error, _LOST_ANSWERS) or type(error).__name__ == "ParseError"
 
 
 def _delegations(owner: Owner) -> list[Delegation]:

@@ -22,8 +22,10 @@ from treeship_a2a.integrations.admission import (
     warn_if_credentials_went_unused,
 )
 from treeship_a2a.integrations.delegation import STOP_HEADER
-from treeship_a2a.integrations.executor_job import ExecutorJob, Method
+from treeship_a2a.integrations.executor_job import ExecutorJob, Method, MutedQueue
 from treeship_a2a.integrations.identity import read_claims
+from treeship_a2a.integrations.protocol import WORKING
+from treeship_a2a.integrations.refusals import SURVIVORS_KEY
 from treeship_a2a.integrations.supervisor import Subject, admits, supervise
 from treeship_a2a.settings import PathArgument
 
@@ -168,14 +170,22 @@ class Guard:
         elif await admits(outer, subjects, job):
             await execute(context, event_queue)
 
-    async def cancel(self, context: Any, *more: Any, **keywords: Any) -> None:
+    async def cancel(self, context: Any, event_queue: Any, *more: Any, **keywords: Any) -> None:
         """The SDK has found that the caller may cancel this task, so it may also stop it."""
-        runs = runs_of(context.task_id) if _asks_for_stop(context.call_context) else []
+        is_stop = _asks_for_stop(context.call_context)
+        runs = runs_of(context.task_id) if is_stop else []
         stop_runs((run, None) for run in runs)
         while any(run.on_stop for run in runs):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        if all(run.is_finished for run in runs):
-            await self._cancel(context, *more, **keywords)
+        task = context.current_task
+        if is_stop and not runs and task and sdk.state_name(task.status.state) in WORKING:
+            # Workers that share a task store can each mark it cancelled, but only one runs it.
+            text = "Another process has this task, so its work may go on; this is not a result."
+            event = sdk.final_event(context, "canceled", text, {SURVIVORS_KEY: "1"}, has_task=True)
+            await self._cancel(context, MutedQueue(event_queue), *more, **keywords)
+            await event_queue.enqueue_event(event)
+        elif all(run.is_finished for run in runs):
+            await self._cancel(context, event_queue, *more, **keywords)
 
 
 def _asks_for_stop(call: Any) -> bool:

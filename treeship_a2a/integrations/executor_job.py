@@ -51,6 +51,19 @@ class FencedQueue:
             await self.inner.close(*arguments, **keywords)
 
 
+class MutedQueue:
+    def __init__(self, queue: Any) -> None:
+        self._inner = queue
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    async def enqueue_event(self, *_: Any, **__: Any) -> None:
+        return None
+
+    close = enqueue_event
+
+
 class ExecutorJob(Job):
     def __init__(
         self,

@@ -1,7 +1,6 @@
 """Adding the hook to a host's settings and taking it out, leaving the rest as it was."""
 
 import json
-import os
 import re
 import shlex
 import stat
@@ -21,6 +20,9 @@ from treeship_a2a.integrations.hook import DEADLINE
 from treeship_a2a.settings import Location, directory_in
 
 _EVENT = "PreToolUse"
+_OR_BLOCK = "|| exit 2"
+#: Takes the place of a hook of ours that others follow in its group.
+_PLACEHOLDER = {"type": "command", "command": "exit 0"}
 _OURS = re.compile(r"""treeship[-_]a2a(\.exe)?['"]? hook\b""")
 
 
@@ -32,6 +34,8 @@ class Host(NamedTuple):
     file_name: str
     matcher: str
     extra: dict[str, str]
+    #: Whether it trusts each hook by its position, so that none may be moved.
+    trusts_by_position: bool = False
 
     def settings_file(self, project: Path | None) -> Path:
         if project:
@@ -48,20 +52,32 @@ HOSTS = {
         "*",
         {"onFailure": "block"},
     ),
-    "codex": Host("agent://codex", ".codex", "CODEX_HOME", "config.toml", ".*", {}),
+    "codex": Host("agent://codex", ".codex", "CODEX_HOME", "config.toml", ".*", {}, True),
 }
 
 
-def hook_command(location: Location, actor: str) -> str:
+def hook_command(host: Host, location: Location, actor: str) -> str:
     # -P keeps a module in the agent's own directory from standing in for one of ours.
     words = [sys.executable, "-P", "-m", "treeship_a2a", "hook", "--actor", actor]
     words += ["--workspace", str(location.path)]
     if location.key_file != location.path / "key.pem":
         words += ["--key-file", str(location.key_file)]
-    if os.name != "posix":
-        return subprocess.list2cmdline(words)
+    if sys.platform == "win32":
+        return _windows_command(host, words)
     # A deleted environment exits 127, which both hosts would take for permission.
     return shlex.join(["/bin/sh", "-c", '"$0" "$@" || exit 2', *words])
+
+
+def _windows_command(host: Host, words: list[str]) -> str:
+    """Claude Code runs it in Git Bash, which drops backslashes. Windows takes either slash."""
+    words = [word.replace("\\", "/") for word in words]
+    if host is HOSTS["claude-code"]:
+        return f"{shlex.join(words)} {_OR_BLOCK}"
+    return subprocess.list2cmdline(words)
+
+
+def words_of(command: str) -> list[str]:
+    return shlex.split(command.removesuffix(_OR_BLOCK))
 
 
 def install(host: Host, file: Path, command: str) -> bool:
@@ -71,16 +87,19 @@ def install(host: Host, file: Path, command: str) -> bool:
     ours = [(group.get("matcher"), dict(each)) for group, each in settings.our_hooks()]
     if ours == [(host.matcher, hook)]:
         return False
-    settings.remove_our_hooks()
-    settings.add({"matcher": host.matcher, "hooks": [hook]})
+    if [matcher for matcher, _ in ours] == [host.matcher]:
+        _replace(settings.our_hooks()[0][1], hook)
+    else:
+        settings.remove_our_hooks(keeps_positions=host.trusts_by_position)
+        settings.add({"matcher": host.matcher, "hooks": [hook]})
     settings.save()
     return True
 
 
-def uninstall(file: Path) -> bool:
+def uninstall(host: Host, file: Path) -> bool:
     settings = _Settings(file)
     if changed := bool(settings.our_hooks()):
-        settings.remove_our_hooks()
+        settings.remove_our_hooks(keeps_positions=host.trusts_by_position)
         settings.save()
     return changed
 
@@ -89,8 +108,34 @@ def installed_commands(file: Path) -> list[str]:
     return [str(hook["command"]) for _, hook in _Settings(file).our_hooks()]
 
 
-def hooks_are_disabled(file: Path) -> bool:
-    return _Settings(file).document.get("disableAllHooks") is True
+def why_it_is_skipped(host: Host, file: Path, project: Path | None) -> str | None:
+    """What in the settings keeps the host from running the hook in `file`, in this project."""
+    here = host.settings_file(project or Path.cwd())
+    layers = [host.settings_file(None), here, here.with_stem(f"{here.stem}.local")]
+    for layer in reversed(layers):  # the last that says anything decides
+        document = _Settings(layer).document
+        features = document.get("features", {})
+        if (is_on := features.get("hooks", features.get("codex_hooks"))) is False:
+            return f"{layer} turns hooks off under [features]"
+        if (is_off := document.get("disableAllHooks")) is True:
+            return f"{layer} has disableAllHooks"
+        if is_on or is_off is False:
+            break
+    return _why_untrusted(layers[0], file) if host.trusts_by_position else None
+
+
+def _why_untrusted(user_file: Path, file: Path) -> str | None:
+    states = _Settings(user_file).document.get("hooks", {}).get("state", {})
+    if not states and {*user_file.parent.glob("*")} <= {user_file}:
+        return None  # Codex has never run here, and will ask when it does
+    groups = _Settings(file).document["hooks"][_EVENT]
+    for number, group in enumerate(groups):
+        for index in (at for at, hook in enumerate(group.get("hooks", [])) if _is_ours(hook)):
+            keys = (f"{each}:pre_tool_use:{number}:{index}" for each in (file, file.resolve()))
+            state: Any = next(filter(None, map(states.get, keys)), {})
+            if not state.get("trusted_hash") or state.get("enabled") is False:
+                return "Codex has it as untrusted or disabled: trust it with /hooks"
+    return None
 
 
 class _Settings:
@@ -117,7 +162,7 @@ class _Settings:
         pairs = [(group, hook) for group in groups for hook in group.get("hooks", [])]
         return [(group, hook) for group, hook in pairs if _is_ours(hook)]
 
-    def remove_our_hooks(self) -> None:
+    def remove_our_hooks(self, *, keeps_positions: bool) -> None:
         if not self.our_hooks():
             return
         hooks = self.document["hooks"]
@@ -126,8 +171,11 @@ class _Settings:
             listed = groups[number].get("hooks", [])
             ours = [index for index, hook in enumerate(listed) if _is_ours(hook)]
             for index in reversed(ours):
-                del listed[index]
-            if ours and not listed:
+                if keeps_positions and index < len(listed) - 1:
+                    _replace(listed[index], _PLACEHOLDER)
+                else:
+                    del listed[index]
+            if ours and not listed and not (keeps_positions and number < len(groups) - 1):
                 del groups[number]
         if not groups:
             del hooks[_EVENT]
@@ -177,3 +225,9 @@ def _with_comments_of(before: str, after: str) -> str:
 
 def _is_ours(hook: Any) -> bool:
     return bool(_OURS.search(str(hook.get("command", ""))))
+
+
+def _replace(hook: Any, fields: dict[str, Any]) -> None:
+    for name in [name for name in hook if name not in fields]:
+        del hook[name]
+    hook.update(fields)

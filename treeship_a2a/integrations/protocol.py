@@ -19,6 +19,7 @@ MAX_ECHOED_ID_LENGTH = 4096
 #: A task's states, as `state_name` spells them. In the others it waits for its caller.
 WORKING = frozenset({"submitted", "working"})
 FINAL = frozenset({"completed", "canceled", "failed", "rejected"})
+_PAUSED = frozenset({"input-required", "auth-required"})
 
 _REST_WORK = ("/message:send", "/message:stream", "/pushNotificationConfigs")
 _A2A_WORK = {
@@ -156,8 +157,11 @@ def is_error_response(start: bytes) -> bool:
 def leaves_work_going(start: bytes, end: bytes) -> bool:
     """Whether an answer, of which we have both ends, fails to show that the work is over."""
     ends = _start_of(start) + end
-    if states := _STATE.findall(ends):
-        return states[-1].decode().lower() in WORKING
+    states = [state.decode().lower().replace("_", "-") for state in _STATE.findall(ends)]
+    if states := [state for state in states if state in WORKING | FINAL | _PAUSED]:
+        # A stream ends on its last state. In one document, any other may be a message's data.
+        is_document = ends.lstrip().startswith(b"{")
+        return not WORKING.isdisjoint(states if is_document else states[-1:])
     return b'"parts"' not in ends and b'"content"' not in ends  # a message, or a tool's result
 
 
@@ -194,7 +198,7 @@ def _jsonrpc_work(call: dict[str, Any], data: bytes) -> Work:
     if method == _TOOL_CALL:
         tool = _text_in(params, "name")
         details += (("tool", tool),) if tool else ()
-        return Work("jsonrpc", request_id, "tool", details, is_task=True)
+        return Work("jsonrpc", request_id, "tool", details, is_task="id" in call)
     is_task = method in _A2A_WORK and "NotificationConfig" not in method
     return Work(_A2A_WORK.get(method, "jsonrpc"), request_id, details=details, is_task=is_task)
 

@@ -292,7 +292,7 @@ def _ending_of_stop(halted: Halted | None, survivors: list[Remain]) -> Ending:
     kinds = Counter(kind for kind, _ in survivors)
     named = ", ".join(count(number, kind) for kind, number in sorted(kinds.items()))
     rest = f"Some of its work may go on ({named})" if kinds else "All of its work has ended"
-    cause = halted or "The agent that delegated this task has stopped it"
+    cause = halted or "The agent that delegated this task has stopped it, or its server has"
     text = f"{cause}. What the task had done by then stands. {rest}; this is not a result."
     keys = halted.metadata() if halted else {}
     return Ending("canceled", text, {**keys, SURVIVORS_KEY: str(len(survivors))})

@@ -1,7 +1,7 @@
 """The ledger protocol. A database supplies connections and a write lock; the queries are shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from itertools import count, islice
@@ -14,6 +14,7 @@ from treeship_a2a.core.text import printable
 #: Runs one statement and returns its rows.
 Query = Callable[[str, Sequence[Any]], list[Any]]
 
+WRITE_PATIENCE = 5.0
 _PAGE_ROWS = 2000
 _ROWS_PER_INSERT = 100
 _COLUMNS = "seq, id, kind, time, actor, halt, stage, refusals, record"
@@ -91,10 +92,13 @@ class Ledger(ABC):
         """Run a query that may take a while."""
 
     @abstractmethod
-    def transaction(self, *, announce: bool = False) -> AbstractContextManager[Query]:
+    def transaction(
+        self, *, announce: bool = False, patience: float = WRITE_PATIENCE
+    ) -> AbstractContextManager[Query]:
         """Hold the write lock. What is inserted is synced before it is released.
 
-        With `announce`, gates that are waiting wake on commit.
+        `announce` is for orders: they go before refusals, and waiting gates wake on commit.
+        Raises LedgerBusy, naming the holder, if the lock is not had in `patience` seconds.
         """
 
     @abstractmethod
@@ -105,8 +109,27 @@ class Ledger(ABC):
         """On a remote ledger, wait up to `timeout` seconds and say if an order was announced."""
         return False
 
+    def post_halt(self, halt_id: str, record: bytes) -> None:
+        """Put an unchained halt where remote gates look. Local ones have its marker."""
+        return
+
+    def posted_halts(self, known: Collection[str]) -> dict[str, bytes]:
+        return {}
+
+    def upgrade(self) -> None:
+        """Bring the schema up to date. Safe to repeat, and while gates run."""
+        return
+
+    def shortcomings(self) -> list[str]:
+        """What is wrong with the database, in words for an operator."""
+        return []
+
     @abstractmethod
     def report_gate(self, gate_id: str, report: bytes) -> None: ...
+
+    @abstractmethod
+    def touch_gate(self, gate_id: str) -> bool:
+        """Renew a report without writing it again. False if there is none."""
 
     @abstractmethod
     def remove_gate(self, gate_id: str) -> None: ...
@@ -151,8 +174,8 @@ class Ledger(ABC):
         totals = self._select("substr(time, 1, 18), sum(refusals)", search, "GROUP BY 1")
         return {f"{start}0Z": int(total) for start, total in totals if total}
 
-    def cited_halts(self, after_seq: int, query: Query | None = None) -> set[str]:
-        rows = self._select("DISTINCT halt", Search(after_seq), "AND halt IS NOT NULL", query)
+    def cited_halts(self, search: Search, query: Query | None = None) -> set[str]:
+        rows = self._select("DISTINCT halt", search, "AND halt IS NOT NULL", query)
         return {halt for (halt,) in rows}
 
     def _select(self, what: str, search: Search, rest: str, query: Query | None = None) -> Any:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from treeship_a2a.core.halts import Halt
 from treeship_a2a.core.keys import Keyring
-from treeship_a2a.core.records import HALT, MAX_RECORD_BYTES, decode_text
-from treeship_a2a.core.state import START, Follower, OrderBook, is_lift
+from treeship_a2a.core.records import MAX_RECORD_BYTES, decode_record, decode_text
+from treeship_a2a.core.state import START, Follower, OrderBook
 from treeship_a2a.core.text import text_or_none, to_base64url
-from treeship_a2a.errors import InvalidRecord, WorkspaceError
+from treeship_a2a.errors import InvalidRecord, LedgerBusy, WorkspaceError
 from treeship_a2a.files import WatchedPath, ensure_directory, read_limited, write_atomically
+from treeship_a2a.ledger import machines
 from treeship_a2a.ledger.base import Ledger, Query
 from treeship_a2a.ledger.sqlite import ledger_at
 from treeship_a2a.ledger.workspace import Config, read_config
@@ -93,7 +94,9 @@ class Markers:
         try:
             parsed = json.loads(read_limited(file, 2 * MAX_RECORD_BYTES))
             fields = parsed if isinstance(parsed, dict) else {}
-            halt_id = self._verify(fields.get("record"))
+            if not isinstance(text := fields.get("record"), str):
+                raise InvalidRecord("it holds no signed record")
+            halt_id = self._book.accept_halt(decode_text(text))
         except FileNotFoundError:
             return None
         except InvalidRecord as error:
@@ -104,21 +107,10 @@ class Markers:
         claims = {field: text_or_none(fields.get(field)) for field in _SHOWN_FIELDS}
         return Marker(file, halt_id, problem, claims)
 
-    def _verify(self, text: object) -> str:
-        if not isinstance(text, str):
-            raise InvalidRecord("it holds no signed record")
-        record = decode_text(text)
-        if record.kind != HALT or is_lift(record):
-            raise InvalidRecord("its record is not a halt")
-        known = self._book.orders.get(record.id)
-        if known is None or known.signature != record.signature:
-            self._book.accept_credentials(record)
-            self._book.accept(record)
-        return record.id
-
 
 def open_ledger(location: Location, config: Config) -> Ledger:
     if not config.ledger_url:
+        machines.claim(location.path)
         return ledger_at(location.ledger_file)
     try:
         from treeship_a2a.ledger.postgres import PostgresLedger
@@ -147,6 +139,8 @@ class Reader:
         #: Held from reading rows to applying them, so that an older reading never lands last.
         self.lock = threading.RLock()
         self._revision: object = None
+        #: The rows of unchained halts that have been read, whatever they held.
+        self.posted: set[str] = set()
 
     def require_key(self) -> None:
         location = self.location
@@ -168,11 +162,23 @@ class Reader:
                 if revision != self._revision:
                     self.read_ledger()
                     self._revision = revision
+                self.read_posted_halts()
+            except LedgerBusy:
+                self.read_posted_halts()
+                raise
             except WorkspaceError:
                 self._follow_move()
                 raise
             finally:
                 self.markers.refresh()
+
+    def read_posted_halts(self) -> None:
+        # Where the gates' table cannot be read, no halt can have been posted in it.
+        with self.lock, suppress(WorkspaceError):
+            for row, data in self.ledger.posted_halts(self.posted).items():
+                self.posted.add(row)
+                with suppress(InvalidRecord):
+                    self.book.accept_halt(decode_record(data))
 
     def _follow_move(self) -> None:
         """Use the shared ledger from now on, if `init` has moved this one there."""
@@ -190,9 +196,12 @@ class Reader:
             )
 
     def read_ledger(self, query: Query | None = None) -> None:
-        follower = self.follower
+        """With a writer's `query` the rows cannot change, so if that hangs, others still read."""
+        follower, tip = self.follower, self.follower.tip
+        entries = self.ledger.changes(tip.seq, query) if query else []
         with self.lock:
-            entries = self.ledger.changes(follower.tip.seq, query)
+            if query is None or follower.tip is not tip:
+                entries = self.ledger.changes(follower.tip.seq, query)
             if follower.continues(entries):
                 follower.advance(entries)
             else:

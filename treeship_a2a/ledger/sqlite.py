@@ -5,6 +5,7 @@ before a fork, and before a file that replaced the old one is opened. Only SQLit
 """
 
 import os
+import re
 import sqlite3
 import threading
 import time
@@ -15,8 +16,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from treeship_a2a import files
-from treeship_a2a.errors import WorkspaceError
-from treeship_a2a.ledger.base import GateRow, Ledger, Query, Row, Search
+from treeship_a2a.errors import LedgerBusy, WorkspaceError
+from treeship_a2a.ledger.base import WRITE_PATIENCE, GateRow, Ledger, Query, Row, Search
 
 _MAX_REPORT_BYTES = 1 << 20
 _SCHEMA = """
@@ -28,7 +29,7 @@ _SCHEMA = """
 """
 SCHEMA_VERSION = 1
 #: Seconds to wait for a lock. Requests wait on `watch`, so its limit is short.
-_PATIENCE = {"write": 5.0, "browse": 5.0, "watch": 1.0}
+_PATIENCE = {"write": WRITE_PATIENCE, "browse": 5.0, "watch": 1.0}
 _LOCK_RETRY = 0.0005
 # A row takes about 1 KB, which would leave a quarter of a smaller page empty.
 _NEW_FILE = f"PRAGMA page_size=8192; PRAGMA journal_mode=WAL; PRAGMA user_version={SCHEMA_VERSION}"
@@ -95,24 +96,33 @@ class SqliteLedger(Ledger):
         modified = self._look_at_file()
         with lane.lock:
             try:
-                return self._connection(lane, modified).execute(sql, parameters).fetchall()
+                return (
+                    self._connection(lane, modified, lane.patience)
+                    .execute(sql, parameters)
+                    .fetchall()
+                )
             except sqlite3.Error as error:
                 lane.close()
-                raise WorkspaceError(f"the ledger {self.name} cannot be read: {error}") from None
+                raise self._error("read", error) from None
 
     @contextmanager
-    def transaction(self, *, announce: bool = False) -> Iterator[Query]:
-        lane = self._lanes["write"]
+    def transaction(
+        self, *, announce: bool = False, patience: float = WRITE_PATIENCE
+    ) -> Iterator[Query]:
+        lane, deadline = self._lanes["write"], time.monotonic() + patience
         modified = self._look_at_file()
-        with lane.lock:
-            try:
-                connection = self._connection(lane, modified)
-                with connection:
-                    _begin(connection, lane.patience)
-                    yield lambda sql, parameters: connection.execute(sql, parameters).fetchall()
-            except sqlite3.Error as error:
-                lane.close()
-                raise WorkspaceError(f"the ledger {self.name} cannot be written: {error}") from None
+        if not lane.lock.acquire(timeout=patience):
+            raise self._busy()
+        try:
+            connection = self._connection(lane, modified, patience)
+            with connection:
+                _begin(connection, deadline, is_urgent=announce)
+                yield lambda sql, parameters: connection.execute(sql, parameters).fetchall()
+        except sqlite3.Error as error:
+            lane.close()
+            raise self._error("written", error) from None
+        finally:
+            lane.lock.release()
         # A commit to a file that was just deleted or replaced has stored nothing.
         inode = self._inode
         self._look_at_file()
@@ -136,6 +146,12 @@ class SqliteLedger(Ledger):
             files.write_atomically(self._gates / gate_id, report, durable=False)
         except OSError as error:
             raise WorkspaceError(f"the gate cannot report itself: {error}") from None
+
+    def touch_gate(self, gate_id: str) -> bool:
+        with suppress(OSError):
+            os.utime(self._gates / gate_id)
+            return True
+        return False
 
     def remove_gate(self, gate_id: str) -> None:
         with suppress(OSError):
@@ -168,6 +184,14 @@ class SqliteLedger(Ledger):
                 lane.close()
             yield
 
+    def _error(self, verb: str, error: sqlite3.Error) -> WorkspaceError:
+        if "BUSY" in getattr(error, "sqlite_errorname", ""):
+            return self._busy()
+        return WorkspaceError(f"the ledger {self.name} cannot be {verb}: {error}")
+
+    def _busy(self) -> LedgerBusy:
+        return LedgerBusy(f"the ledger {self.name} is locked by {_lock_holders(self.name)}")
+
     def _look_at_file(self) -> int:
         try:
             status = os.stat(self.name)
@@ -184,10 +208,10 @@ class SqliteLedger(Ledger):
             raise WorkspaceError(f"the ledger {self.name} is an empty file")
         return status.st_mtime_ns
 
-    def _connection(self, lane: _Lane, modified: int) -> sqlite3.Connection:
+    def _connection(self, lane: _Lane, modified: int, patience: float) -> sqlite3.Connection:
         # SQLite does not see a file overwritten in place; a new connection has no stale pages.
         if lane.connection is None or lane.modified != modified:
-            fresh = self._connect(lane.patience)
+            fresh = self._connect(patience)
             lane.close()
             lane.connection, lane.modified = fresh, modified
             self._generation += 1
@@ -211,9 +235,9 @@ class SqliteLedger(Ledger):
         return connection
 
 
-def _begin(connection: sqlite3.Connection, patience: float) -> None:
+def _begin(connection: sqlite3.Connection, deadline: float, *, is_urgent: bool) -> None:
     """Take the write lock. SQLite's own waiting backs off, which starves a lift in a flood."""
-    deadline = time.monotonic() + patience
+    pause = _LOCK_RETRY
     connection.execute("PRAGMA busy_timeout=0")
     while True:
         try:
@@ -221,9 +245,24 @@ def _begin(connection: sqlite3.Connection, patience: float) -> None:
         except sqlite3.OperationalError as error:
             if "BUSY" not in error.sqlite_errorname or time.monotonic() > deadline:
                 raise
-            time.sleep(_LOCK_RETRY)
+            time.sleep(pause := pause if is_urgent else min(1.1 * pause, 0.05))
         else:
             return
+
+
+def _lock_holders(ledger: str) -> str:
+    """Linux lists the locks on files. Asking the file itself would drop this process's own."""
+    import psutil
+
+    holders = set()
+    with suppress(OSError, psutil.Error):
+        inodes = {str(stamp[0]) for end in ("", "-shm") if (stamp := files.stamp_of(ledger + end))}
+        locks = Path("/proc/locks").read_text()
+        for pid, inode in re.findall(r": POSIX +\w+ +WRITE +(\d+) \S+:(\d+) ", locks):
+            if inode in inodes:
+                process = psutil.Process(int(pid))
+                holders.add(f"pid {pid} ({process.name()}, {process.status()})")
+    return ", ".join(sorted(holders)) or "another process"
 
 
 _held_across_fork: list[ExitStack] = []

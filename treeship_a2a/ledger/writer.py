@@ -16,9 +16,11 @@ from treeship_a2a.core.keys import RIGHTS, Key
 from treeship_a2a.core.receipts import VOUCHES, Refusal, voucher_for
 from treeship_a2a.core.records import (
     BLOCKED,
+    HALT,
     KEY,
     MAX_RECORD_BYTES,
     ORDER_KINDS,
+    SEQ_LIMIT,
     SESSION,
     Record,
     decode_record,
@@ -27,10 +29,10 @@ from treeship_a2a.core.records import (
     sign_body,
     with_credentials,
 )
-from treeship_a2a.core.state import START, Entry, Follower
+from treeship_a2a.core.state import START, UNCHAINED, Entry, Follower
 from treeship_a2a.core.text import format_time, to_base64url, without_empty
 from treeship_a2a.errors import Halted, NoRight, WorkspaceError
-from treeship_a2a.ledger.base import Query, Row, searchable_columns
+from treeship_a2a.ledger.base import WRITE_PATIENCE, Query, Row, searchable_columns
 from treeship_a2a.ledger.reader import REUSE_WINDOW, Reader
 from treeship_a2a.ledger.workspace import KeyFile, successor_file
 
@@ -167,26 +169,43 @@ class Writer:
         return key
 
     @contextmanager
-    def appending(self, right: str | None) -> Iterator[Pen]:
+    def appending(self, right: str | None, patience: float = WRITE_PATIENCE) -> Iterator[Pen]:
         """Yield a pen at the ledger's head. What it signs is synced when the block ends."""
-        reader, is_order = self.reader, right != "refuse"
+        reader, is_order = self.reader, right not in ("refuse", None)
         if reader.follower.tip is START:  # the long first reading must not hold up other writers
             reader.read_ledger()
-        with reader.ledger.transaction(announce=is_order) as query:
+        if is_order:
+            reader.read_posted_halts()
+        with reader.ledger.transaction(announce=is_order, patience=patience) as query:
+            reader.read_ledger(query)
             with reader.lock:
-                reader.read_ledger(query)
                 reader.markers.refresh()
                 tip, lost_tip = reader.follower.tip, reader.follower.lost_tip
                 pen = Pen(self.signing_key(right), str(reader.keyring.workspace), reader.follower)
                 pen.query = query
-                self._record_any_loss(pen)
+                recovered = self._recover(pen)
             yield pen
             reader.ledger.insert(query, pen.rows)
         self._follow_own_rows(pen, tip, lost_tip)
-        if is_order and not reader.ledger.remote:
+        for halt_id in reader.posted.intersection(recovered):
+            with suppress(WorkspaceError):
+                reader.ledger.remove_gate(halt_id)
+        if right != "refuse" and not reader.ledger.remote:
             with suppress(OSError):  # gates of version 0.1.0 read the ledger when this changes
                 os.utime(reader.location.markers)
             time.sleep(REUSE_WINDOW)
+
+    def post_unchained(self, payload: dict[str, Any], meta: dict[str, Any], why: str) -> Record:
+        """Sign a halt under no lock, and put it where gates look. The next writer chains it."""
+        reader = self.reader
+        with reader.lock:
+            pen = Pen(self.signing_key("halt"), str(reader.keyring.workspace), reader.follower)
+        pen.seq = min(pen.seq, SEQ_LIMIT - 2)
+        record = pen.add(HALT, payload, {**meta, UNCHAINED: why})
+        reader.ledger.post_halt(record.id, record.encode(reader.keyring.credentials(record.kid)))
+        with reader.lock:
+            reader.book.accept(record)
+        return record
 
     def sign_refusals(self, refusals: Sequence[Refusal]) -> list[Halted]:
         """Record the first refusals, and as many more as time allows, in one commit."""
@@ -211,11 +230,11 @@ class Writer:
             if follower.tip == tip:
                 follower.advance([Entry(row.seq, row.kind, row.record) for row in rows])
 
-    def _record_any_loss(self, pen: Pen) -> None:
-        """After a rollback, say so in the chain and put back the orders that it lost."""
+    def _recover(self, pen: Pen) -> list[str]:
+        """Put the orders that the chain lacks into it, and say so if it was rolled back."""
         follower = self.reader.follower
-        if not follower.has_lost_records():
-            return
+        if not follower.is_incomplete():
+            return []
         lost = follower.lost_tip
         seen = {"seq": lost.seq, "id": record_id(lost.digest)} if lost and lost.digest else None
         batches: list[list[bytes]] = [[]]
@@ -231,6 +250,7 @@ class Writer:
             pen.add(
                 SESSION, without_empty({"action": "recover", "orders": orders, "lost": seen}), {}
             )
+        return [order.id for order in keys_first]
 
 
 def _is_active(key: Key | None) -> bool:

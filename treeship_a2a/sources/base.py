@@ -22,6 +22,9 @@ class Reading(NamedTuple):
     #: The position and id of the ledger's last order.
     applied: int = -1
     last_order: str | None = None
+    #: The standing halts that the ledger lacks, and those of other sources that it has lifted.
+    loose: tuple[str, ...] = ()
+    set_aside: frozenset[str] = frozenset()
 
 
 class Source(Protocol):

@@ -85,9 +85,9 @@ def _parse(halt: Halt, data: bytes | None) -> Halt:
         fields = json.loads(decode_saved_text(data or b""))
     except (ValueError, RecursionError) as error:
         cause = error if data is not None else "it cannot be read"
-        return halt._replace(scope=_DEFAULT_SCOPE, warning=f"the marker cannot be parsed: {cause}")
+        return halt._replace(stops_running=False, warning=f"the marker cannot be parsed: {cause}")
     if not isinstance(fields, dict):
-        return halt._replace(scope=_DEFAULT_SCOPE, warning="the marker is not a JSON object")
+        return halt._replace(stops_running=False, warning="the marker is not a JSON object")
     halt = halt._replace(
         issued_at=_issued_at(fields.get("halted_at")) or halt.issued_at,
         reason=text_or_none(fields.get("reason")),

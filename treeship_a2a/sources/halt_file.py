@@ -1,7 +1,10 @@
 """Unsigned files that stop work for as long as they exist."""
 
+import os
+import time
 from collections.abc import Callable
 from hashlib import sha256
+from math import inf
 from pathlib import Path
 
 from treeship_a2a.core.actors import EVERYONE
@@ -13,6 +16,8 @@ from treeship_a2a.sources.base import Reading
 
 MAX_FILE_BYTES = 1 << 20
 MAX_REASON_LENGTH = 500
+#: Seconds for which a file that makes no sense may be in the middle of a shell's rewrite.
+_TIME_TO_REWRITE = 2.0
 HALT_FILE, LOOP_FILE = "halt-file", "loop-file"
 
 #: Completes a halt of everyone from the file's bytes, which are None if it cannot be read.
@@ -24,21 +29,24 @@ class FileSource:
         self.name = source
         self.path = path
         self.reading = Reading()
-        self._watched = WatchedPath(path)
+        self._watched = WatchedPath(path, counts_dead_links=True)
+        self._unreadable_since = inf
         self._parse = parse
 
     def poll(self) -> None:
         try:
-            before = self._watched.stamp
             if self._watched.needs_reading():
-                now = self._watched.stamp
-                # An editor empties a file before it writes, so wait for the next reading.
-                if before and before[1] and now and not now[1]:
-                    return
                 self.reading = Reading(tuple(self._read()))
         except OSError as error:
             self._watched.forget()
             raise WorkspaceError(f"cannot look for a halt file: {error}") from None
+        halts = self.reading.halts
+        if not halts or halts[0].stops_running:
+            self._unreadable_since = inf
+            return
+        self._unreadable_since = min(self._unreadable_since, time.monotonic())
+        if time.monotonic() >= self._unreadable_since + _TIME_TO_REWRITE:
+            self.reading = Reading((halts[0]._replace(stops_running=True),))
 
     def _read(self) -> list[Halt]:
         path, stamp = self.path, self._watched.stamp
@@ -46,9 +54,9 @@ class FileSource:
             return []
         try:
             data = read_limited(path, MAX_FILE_BYTES)
-        except FileNotFoundError:
-            return []
         except OSError:
+            if not os.path.lexists(path):
+                return []
             data = None
         changed_at = stamp[2] / 1e9
         # Every touched file is empty; its time tells one halt from the next.

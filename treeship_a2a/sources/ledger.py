@@ -61,8 +61,11 @@ class LedgerSource:
             for halt_id in new & book.lifts.keys()
         )
         last = follower.last_order.id if follower.last_order else None
+        halts = tuple(book.unlifted())
+        loose = tuple(halt.id for halt in halts if book.orders[halt.id].digest in book.loose)
+        set_aside = frozenset(book.lifts.keys() - book.issued.keys())
         return Reading(
-            tuple(book.unlifted()), (*self.reading.missed, *missed), follower.applied, last
+            halts, (*self.reading.missed, *missed), follower.applied, last, loose, set_aside
         )
 
     def _sighting(self, reader: Reader, halt: Halt, lift: Record) -> Sighting:

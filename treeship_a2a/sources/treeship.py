@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from treeship_a2a.core.halts import Halt
-from treeship_a2a.core.text import parse_time, text_or_none
-from treeship_a2a.errors import InvalidInput, InvalidRecord, WorkspaceError
+from treeship_a2a.core.text import parse_time, printable, text_or_none
+from treeship_a2a.errors import InvalidInput, InvalidRecord, NoWorkspace, WorkspaceError
 from treeship_a2a.files import COARSEST_TICK, Stamp, WatchedPath, stamp_of, write_atomically
 from treeship_a2a.settings import Surroundings
 from treeship_a2a.sources import treeship_formats as formats
@@ -151,6 +152,7 @@ class TreeshipSource:
         self._layouts: dict[str, tuple[formats.Layout, list[WatchedPath]]] = {}
         #: By storage directory. A workspace once found is followed from then on.
         self._ships: dict[Path, _Ship] = {}
+        self._told: set[str] = set()
 
     @property
     def is_present(self) -> bool:
@@ -163,6 +165,10 @@ class TreeshipSource:
             try:
                 if config := next(filter(_is_there, group), None):
                     self._discover(config)
+            except NoWorkspace as error:  # as when a repository is copied into an image
+                if str(error) not in self._told:
+                    self._told.add(str(error))
+                    _warn(f"{error}, so it is taken for no workspace")
             except (OSError, WorkspaceError) as error:
                 errors.append(error)
         for ship in self._ships.values():
@@ -290,3 +296,9 @@ class _Ship:
 def _is_there(config: str) -> bool:
     """Raises for a `.treeship` that exists and cannot be entered, as it may hold a halt."""
     return os.access(os.path.dirname(config), os.F_OK) and stamp_of(config) is not None
+
+
+def _warn(message: str) -> None:
+    # The hook does not load logging, and must print nothing when it lets a call through.
+    if logging := sys.modules.get("logging"):
+        logging.getLogger("treeship_a2a").warning("%s", printable(message))

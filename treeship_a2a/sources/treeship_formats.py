@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from treeship_a2a.core.ed25519 import is_signed_by
 from treeship_a2a.core.records import HALT, record_id
-from treeship_a2a.errors import InvalidRecord, WorkspaceError
-from treeship_a2a.files import read_limited, read_tail
+from treeship_a2a.errors import InvalidRecord, NoWorkspace, WorkspaceError
+from treeship_a2a.files import read_limited, read_tail, stamp_of
 from treeship_a2a.settings import Surroundings
 
 RECEIPT_TYPE = "application/vnd.treeship.receipt.v1+json"
@@ -80,11 +80,20 @@ def read_layout(config: Path) -> Layout:
             case {"extends": str(parent)}:
                 target = _resolve(base, parent)
                 configs.append(target / "config.json" if target.is_dir() else target)
+                if stamp_of(str(configs[-1])) is None:
+                    raise _dead_end(configs)
             case {"storage_dir": str(storage), "keys_dir": str(keys)}:
                 return Layout(tuple(configs), _resolve(base, storage), _resolve(base, keys))
             case _:
                 raise WorkspaceError(f"Treeship's {configs[-1]} has no storage_dir and keys_dir")
     raise WorkspaceError(f"Treeship's {config} extends more than {_MAX_HOPS} others")
+
+
+def _dead_end(configs: list[Path]) -> WorkspaceError:
+    cause = f"Treeship's {configs[-2]} extends {configs[-1]}, which does not exist"
+    if any(any((config.parent / "halts").glob("*.json")) for config in configs):
+        return WorkspaceError(f"{cause}, and has halt markers beside it")
+    return NoWorkspace(cause)
 
 
 def read_trusted_keys(directory: Path) -> dict[str, bytes]:

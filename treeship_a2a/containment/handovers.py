@@ -1,0 +1,120 @@
+"""Accounting for the jobs that a task puts in the queue of a worker that is not its own.
+
+Such a worker cannot be stopped without harm to others. So the job counts as the task's work while
+it waits in the queue, and then until the worker comes back for more.
+"""
+
+import asyncio
+import queue
+import threading
+from collections import deque
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+
+from treeship_a2a.containment.origins import is_called_by_app, is_started_by_app
+from treeship_a2a.containment.owner import (
+    QUEUED_JOB,
+    Hold,
+    Owner,
+    current_hold,
+    holding,
+    running_task,
+)
+from treeship_a2a.patching import patch
+
+_JOBS = "_treeship_a2a_jobs"
+#: Seconds within which a reader that was waiting has taken an item.
+_TIME_TO_TAKE = 0.5
+
+
+class _Jobs:
+    """What is known of one queue's items."""
+
+    def __init__(self) -> None:
+        self.by_owner: WeakValueDictionary[int, _Handed] = WeakValueDictionary()
+        self.by_item: dict[int, deque[_Handed]] = {}
+        #: Each shared worker, as an asyncio task or a thread, and whose job it has in hand.
+        self.workers: WeakKeyDictionary[Any, _Handed | None] = WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+class _Handed(Hold):
+    """One task's items in one queue."""
+
+    def __init__(self, owner: Owner, jobs: _Jobs) -> None:
+        super().__init__(owner, QUEUED_JOB, "what it gave to a worker that tasks share")
+        self.queued, self.awaited_until, self._jobs = 0, 0.0, ref(jobs)
+
+    def is_alive(self) -> bool:
+        jobs = self._jobs()
+        workers = [worker for each in jobs.workers.keyrefs() if (worker := each())] if jobs else []
+        in_hand = [jobs.workers.get(each) for each in workers if jobs and _lives(each)]
+        return self in in_hand or bool(
+            self.queued and (in_hand or monotonic() < self.awaited_until)
+        )
+
+
+def install() -> None:
+    for module in (queue, asyncio):
+        patch(module.Queue, "task_done", _noting_return)  # `queues` tells us of `get`
+        # These two run under the queue's lock, and also for a worker that was already waiting.
+        for kind in (module.Queue, module.LifoQueue, module.PriorityQueue):
+            patch(kind, "_put", _noting_item)
+            patch(kind, "_get", _noting_taker)
+
+
+def note_return(source: Any) -> None:
+    if (jobs := vars(source).get(_JOBS)) and jobs.workers and (worker := _caller()) in jobs.workers:
+        jobs.workers[worker] = None
+
+
+def _noting_return(call: Any) -> Any:
+    def noting(source: Any, *arguments: Any, **keywords: Any) -> Any:
+        note_return(source)
+        return call(source, *arguments, **keywords)
+
+    return noting
+
+
+def _noting_item(put: Any) -> Any:
+    def noting(target: Any, item: Any) -> None:
+        put(target, item)
+        writer = holding.get() and current_hold()
+        if writer and writer.is_owned() and is_started_by_app(target):
+            jobs = vars(target).get(_JOBS) or vars(target).setdefault(_JOBS, _Jobs())
+            owner = writer.owner
+            if (handed := jobs.by_owner.get(id(owner))) is None:
+                handed = jobs.by_owner[id(owner)] = _Handed(owner, jobs)
+                owner.holds.add(handed)
+            handed.queued += 1
+            jobs.by_item.setdefault(id(item), deque()).append(handed)
+            if target.not_empty._waiters if hasattr(target, "mutex") else target._getters:
+                handed.awaited_until = monotonic() + _TIME_TO_TAKE
+
+    return noting
+
+
+def _noting_taker(take: Any) -> Any:
+    def noting(source: Any) -> Any:
+        item = take(source)
+        if (jobs := vars(source).get(_JOBS)) and (givers := jobs.by_item.get(id(item))):
+            handed, taker = givers.popleft(), current_hold()
+            if not givers:
+                del jobs.by_item[id(item)]
+            if not (taker and taker.is_owned()) and is_called_by_app():
+                jobs.workers[_caller()] = handed
+            handed.queued -= 1
+        return item
+
+    return noting
+
+
+def _caller() -> object:
+    return running_task() or threading.current_thread()
+
+
+def _lives(worker: Any) -> bool:
+    return not worker.done() if isinstance(worker, asyncio.Task) else bool(worker.is_alive())
