@@ -1,11 +1,13 @@
 import json
 import os
+import shutil
 from contextlib import ExitStack
 from uuid import uuid4
 
 import pytest
 from hypothesis import settings
 from support import isolation
+from support.commands import ROOT, environment, output_of, python
 from support.servers import serve_in_process, serve_in_thread
 
 from treeship_a2a import Workspace
@@ -113,8 +115,8 @@ def cli():
             assert result.exit_code == code, result.output
             return result
 
-        def json(self, *arguments, code=0):
-            return json.loads(self(*arguments, "--format", "json", code=code).stdout)
+        def json(self, *arguments, **options):
+            return json.loads(self(*arguments, "--format", "json", **options).stdout)
 
     return Cli()
 
@@ -125,3 +127,37 @@ def browser():
 
     with open_browser() as launched:
         yield launched
+
+
+@pytest.fixture
+def shared(database_url, cli):
+    """The first operator's workspace."""
+    assert cli.json("init", "--ledger", database_url)["status"] == "created"
+    workspace = Workspace()
+    yield workspace
+    workspace.close()
+
+
+@pytest.fixture
+def replica(shared, database_url, cli, tmp_path):
+    """The environment of a stateless replica."""
+    key = tmp_path / "gate.pem"
+    public = cli.json("keys", "new", "--out", key)["public_key"]
+    cli("keys", "add", public, "--name", "replicas", "--role", "gate")
+    return {
+        "TREESHIP_A2A_HOME": tmp_path / "nowhere",
+        "TREESHIP_A2A_LEDGER": database_url,
+        "TREESHIP_A2A_ROOT": shared.root_key,
+        "TREESHIP_A2A_KEY": key.read_text(),
+    }
+
+
+@pytest.fixture
+def released(tmp_path):
+    """The variables under which a process runs the released version."""
+    directory = tmp_path / "released"
+    shutil.unpack_archive(ROOT / "tests/fixtures/v1/release.zip", directory)
+    variables = {"PYTHONPATH": f"{directory}:{environment()['PYTHONPATH']}"}
+    source = "import treeship_a2a; print(treeship_a2a.__file__)"
+    assert str(directory) in output_of(python(source, **variables))
+    return variables

@@ -68,3 +68,24 @@ def test_through_the_installed_hook(workspace, cli, tmp_path, host):
     assert result["receipt_id"] == refusals(workspace)[0].id
     assert "host fires the hook" in result["unproven"][0]
     assert workspace.halts() == []
+
+
+@pytest.mark.parametrize(
+    ("host", "file", "text", "cause"),
+    [
+        ("claude-code", "project/.claude/settings.json", '{"disableAllHooks": true}', "disableAll"),
+        (
+            "claude-code",
+            "project/.claude/settings.local.json",
+            '{"disableAllHooks": true}',
+            "local",
+        ),
+        ("codex", "project/.codex/config.toml", "[features]\nhooks = false", "[features]"),
+        ("codex", ".codex/history.jsonl", "", "trust it with /hooks"),
+    ],
+)
+def test_a_hook_that_the_host_would_skip_fails(workspace, home, cli, host, file, text, cause):
+    cli("hook", "install", host)
+    (home / file).parent.mkdir(exist_ok=True)
+    (home / file).write_text(text)
+    assert cause in cli("drill", "--hook", code=1).stderr

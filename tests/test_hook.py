@@ -11,6 +11,8 @@ import pytest
 from support.commands import COMMAND, output_of, python, run
 from support.ledgers import audit, records, refusals, sql
 
+from treeship_a2a.integrations import hook_install
+
 CLAUDE = "agent://claude-code"
 CALL = json.dumps(
     {"tool_name": "Bash", "tool_input": {"command": "cat secret"}, "tool_use_id": "t"}
@@ -203,3 +205,25 @@ def test_settings_that_cannot_be_understood_are_left_alone(workspace, home, cli,
     settings.write_text(text)
     assert "left as it is" in cli("hook", "install", "--project", code=1).stderr
     assert settings.read_text() == text
+
+
+@pytest.mark.parametrize("own_group", [True, False])
+@pytest.mark.parametrize("change", [["uninstall"], ["install", "--actor", "agent://new"]])
+def test_the_users_hooks_keep_their_positions_in_codex(workspace, home, cli, own_group, change):
+    config = home / ".codex" / "config.toml"
+    cli("hook", "install", "codex")
+    group = '\n[[hooks.PreToolUse]]\nmatcher = "Bash"' * own_group
+    theirs = '\n[[hooks.PreToolUse.hooks]]\ntype = "command"\ncommand = "guard"\n'
+    config.write_text(config.read_text() + group + theirs)
+    cli("hook", *change, "codex")
+    groups = tomllib.loads(config.read_text())["hooks"]["PreToolUse"]
+    assert groups[own_group]["hooks"][not own_group]["command"] == "guard"
+    assert ("treeship_a2a" in config.read_text()) == (change != ["uninstall"])
+
+
+def test_the_windows_command_survives_git_bash():
+    words = [r"C:\Program Files\Python\python.exe", "--workspace", r"C:\Users\Zoë O'B\.a2a"]
+    command = hook_install._windows_command(hook_install.HOSTS["claude-code"], words)
+    assert fire(f"printf '%s\\n' {command}").stdout.splitlines() == [
+        word.replace("\\", "/") for word in words
+    ]

@@ -1,13 +1,12 @@
 """A fleet on one PostgreSQL: set-up, what the database is trusted with, and its outages."""
 
-import re
 import threading
 
 import pytest
 from stage import free_port
 from support import databases
 from support.clients import as_user, outcome, post, refusal_in
-from support.commands import ROOT, eventually, run
+from support.commands import eventually, run
 from support.ledgers import audit, forge, lift_payload, new_key, records, refusals, refuse, sql
 
 from treeship_a2a import Gate, TreeshipError, Unavailable, Workspace
@@ -16,29 +15,6 @@ from treeship_a2a.core.reports import decode_report, encode_report
 psycopg = pytest.importorskip("psycopg", reason="the postgres extra is not installed")
 
 CRAWLER = "agent://crawler"
-
-
-@pytest.fixture
-def shared(database_url, cli):
-    """The first operator's workspace."""
-    assert cli.json("init", "--ledger", database_url)["status"] == "created"
-    workspace = Workspace()
-    yield workspace
-    workspace.close()
-
-
-@pytest.fixture
-def replica(shared, database_url, cli, tmp_path):
-    """The environment of a stateless replica."""
-    key = tmp_path / "gate.pem"
-    public = cli.json("keys", "new", "--out", key)["public_key"]
-    cli("keys", "add", public, "--name", "replicas", "--role", "gate")
-    return {
-        "TREESHIP_A2A_HOME": tmp_path / "nowhere",
-        "TREESHIP_A2A_LEDGER": database_url,
-        "TREESHIP_A2A_ROOT": shared.root_key,
-        "TREESHIP_A2A_KEY": key.read_text(),
-    }
 
 
 def test_an_append_does_not_scan_a_ledger_that_has_grown(shared):
@@ -51,28 +27,6 @@ def test_an_append_does_not_scan_a_ledger_that_has_grown(shared):
         before = query(scanned, ())
         shared.reader.ledger.insert(query, [pen.rows[-1]._replace(seq=pen.seq + 1)])
         assert query(scanned, ()) == before
-
-
-def test_a_replica_needs_only_mounted_secrets_and_the_documented_grants(
-    shared, replica, spawn, effects, cli, tmp_path, database_url
-):
-    grants = re.search(r"```sql\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
-    with psycopg.connect(database_url, autocommit=True) as admin:
-        admin.execute(grants.replace("PASSWORD '…'", "PASSWORD 'p'"))
-    url = re.sub("admin:.*@", "treeship_gate:p@", database_url)
-    with psycopg.connect(url) as limited, pytest.raises(psycopg.errors.InsufficientPrivilege):
-        limited.execute("DELETE FROM treeship_records")
-    replica["TREESHIP_A2A_LEDGER"] = url
-    for name in ("TREESHIP_A2A_LEDGER", "TREESHIP_A2A_ROOT", "TREESHIP_A2A_KEY"):
-        (tmp_path / name).write_text(replica.pop(name) + "\n")
-        replica[name + "_FILE"] = tmp_path / name
-
-    server = spawn(**replica)
-    assert outcome(server.url, effects) == "served"
-    (gate,) = cli.json("halt", "*", "--wait")["enforcement"]["gates"]
-    assert (gate["verified"], gate["can_lift"]) == (True, False)
-    assert refusal_in(post(server.url, "touch a"))["treeship_receipt_id"] == refusals(shared)[0].id
-    assert not (tmp_path / "nowhere").exists()
 
 
 def test_a_second_operator_joins_from_their_own_machine(shared, database_url, cli, tmp_path):

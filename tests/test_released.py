@@ -1,25 +1,12 @@
 """A rolling upgrade: the released version and this one, side by side on one ledger."""
 
 import json
-import shutil
 
-import pytest
 from support.clients import as_user, outcome, post
-from support.commands import ROOT, environment, eventually, output_of, python, run
+from support.commands import eventually, run
 from support.ledgers import refuse
 
 CRAWLER = "agent://crawler"
-
-
-@pytest.fixture
-def released(tmp_path):
-    """The variables under which a process runs the released version."""
-    directory = tmp_path / "released"
-    shutil.unpack_archive(ROOT / "tests/fixtures/v1/release.zip", directory)
-    variables = {"PYTHONPATH": f"{directory}:{environment()['PYTHONPATH']}"}
-    source = "import treeship_a2a; print(treeship_a2a.__file__)"
-    assert str(directory) in output_of(python(source, **variables))
-    return variables
 
 
 def test_old_and_new_gates_obey_old_and_new_commands(

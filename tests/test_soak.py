@@ -1,15 +1,14 @@
 import sys
 
 import pytest
-from support.soak import soak
+from support.soak import MUST_BE_ZERO, Soak, soak
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the full disk is a Linux size limit")
 def test_a_quick_soak(workspace, effects):
-    counts = soak(workspace, effects, seed=1, rounds=1, workers=2)
-    assert counts["admitted inside a halt"] == 0
-    assert counts["receipts not stored"] == 0
-    assert counts["chain faults"] == 0
+    counts = soak(Soak(workspace, effects, seed=1, workers=2), rounds=1)
+    assert [counts[name] for name in MUST_BE_ZERO] == [0] * len(MUST_BE_ZERO), counts
     assert counts["loss reported"]
-    assert min(counts[name] for name in ("served", "unavailable", "receipts handed out")) > 0
+    happened = ("served", "unavailable", "receipts handed out", "long tasks stopped")
+    assert min(counts[name] for name in happened) > 0
     assert counts["halted"] > counts["receipts handed out"]  # the faults did bite

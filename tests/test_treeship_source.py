@@ -5,7 +5,7 @@ import sys
 import time
 
 import pytest
-from support.commands import eventually
+from support.commands import eventually, run
 from support.ledgers import audit, refusals, refuse
 from support.treeship import Ship
 
@@ -156,3 +156,31 @@ def test_a_store_is_read_once_even_across_processes(workspace, ship):
     ship.halt("agent://other")
     assert Gate().check("agent://other")
     assert 0 < len(opened) < 100
+
+
+def test_a_config_that_extends_nothing_is_no_workspace(workspace, home, caplog):
+    leftover = home / "project" / ".treeship"
+    (leftover / "halts").mkdir(parents=True)
+    (leftover / "config.json").write_text('{"extends": "/nowhere/config.json"}')
+    gate = Gate()
+    gate.catch_up()
+    assert gate.check(CRAWLER) is None
+    assert caplog.text.count("/nowhere/config.json") == 1
+    (leftover / "halts" / "a.json").write_text("{}")
+    gate.catch_up()
+    with pytest.raises(Unavailable, match="/nowhere/config"):
+        gate.check(CRAWLER)
+
+
+def test_our_lift_sets_one_of_its_halts_aside(workspace, ship, cli):
+    halt_id, gate = ship.halt(CRAWLER), Gate()
+    ship.halt("agent://other")
+    before = contents(ship.directory)
+    assert "every project" in cli("halt", "list").stdout
+    assert f"treeship-a2a lift {halt_id}" in cli("lift", CRAWLER, code=1).stderr
+    assert refuse(CRAWLER, 1, gate)[0].halt == halt_id
+    cli("lift", halt_id, "--wait")
+    assert gate.check(CRAWLER) is None
+    assert eventually(lambda: gate.check("agent://other"))
+    assert run("hook", "--actor", CRAWLER).returncode == 0
+    assert (audit(workspace)["ok"], contents(ship.directory)) == (True, before)

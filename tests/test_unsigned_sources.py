@@ -1,5 +1,6 @@
 """The HALT file, Demerzel's marker and a repository's loop stop."""
 
+import asyncio
 import json
 import re
 import time
@@ -10,6 +11,7 @@ from support.agent import guarded_app
 from support.clients import outcome, post
 from support.commands import eventually, run
 from support.ledgers import audit, refusals
+from support.traces import app_doing, assert_grows, assert_still, keep_marking, start
 
 from treeship_a2a import Gate
 
@@ -181,3 +183,26 @@ def test_a_check_that_cannot_run_exits_1(home, cli):
     assert cli("check", code=1).stderr.startswith("unavailable (retry):")
     assert "unchecked" in cli("check", env={"TREESHIP_STRICT": "0"}).stderr
     assert not (home / ".treeship-a2a").exists()
+
+
+def test_a_marker_that_cannot_be_read_stops_running_tasks_only_if_it_stays(
+    workspace, marker, serve, effects
+):
+    url = serve(app_doing(effects, lambda name: asyncio.to_thread(keep_marking, effects / name)))
+    start(url, "do", "ann")
+    assert_grows(effects / "ann")
+    marker.write_text("")  # as a shell's rewrite begins
+    assert outcome(url, effects) == "halted"
+    marker.write_text(text_of())
+    assert outcome(url, effects) == "served"
+    assert_grows(effects / "ann")
+    marker.write_text(f"```json\n{text_of(scope='global')}\n```")
+    eventually(lambda: any(each.meta["stage"] == "running" for each in refusals(workspace)))
+    assert_still(effects / "ann")
+
+
+def test_a_link_that_leads_nowhere_halts(workspace):
+    gate = Gate()
+    (workspace.path / "HALT").symlink_to("nowhere")
+    assert eventually(gate.check)
+    assert run("hook").returncode == 2

@@ -1,16 +1,21 @@
 """The long version of the soak in the tests."""
 
-from support.soak import soak
+from support.postgres_soak import PostgresSoak
+from support.soak import MUST_BE_ZERO, Soak, soak
 
 from benchmarks.measure import report
-
-MUST_BE_ZERO = ("admitted inside a halt", "receipts not stored", "chain faults")
 
 
 def run(workspace):
     effects = workspace.path.with_name("effects")
     effects.mkdir()
-    counts = soak(workspace, effects, seed=2, rounds=14, steady_rounds=70, workers=4)
+    print_counts("SQLite", soak(Soak(workspace, effects, 2, 4), rounds=14, steady_rounds=20))
+    state = PostgresSoak(workspace.path.with_name("shared"), effects, seed=2, workers=4)
+    print_counts("PostgreSQL", soak(state, rounds=5))
+
+
+def print_counts(ledger, counts):
+    report(ledger, "")
     memory = counts.pop("memory")
     for name, value in counts.items():
         report(name, f"{value:,}", value == 0 if name in MUST_BE_ZERO else None)

@@ -1,13 +1,20 @@
-"""A pooler in front of the throwaway PostgreSQL, and its ways to fail."""
+"""What stands around the throwaway PostgreSQL, and its ways to fail."""
 
+import copy
 import os
 import shutil
 import signal
+import socket
 import subprocess
+import tempfile
+import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 from stage import free_port, wait_for_port
+
+TAKE_WRITE_LOCK = "SELECT pg_advisory_lock(x'7472656573686970'::bigint)"
 
 
 def pgbouncer_binary():
@@ -15,17 +22,17 @@ def pgbouncer_binary():
 
 
 @contextmanager
-def pooler(postgres):
+def pooler(postgres, size=8, via=None):
     """PgBouncer in transaction mode. Yields its port."""
     from throwaway_postgres import as_unprivileged
 
     port, directory = free_port(), postgres.directory
     (directory / "users").write_text(f'"admin" "{postgres.password}"\n')
     (directory / "pgbouncer.ini").write_text(
-        f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n"
+        f"[databases]\n* = host=127.0.0.1 port={via or postgres.port}\n"
         f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
         f"auth_type = scram-sha-256\nauth_file = {directory}/users\n"
-        "pool_mode = transaction\ndefault_pool_size = 8\nmax_client_conn = 500\n"
+        f"pool_mode = transaction\ndefault_pool_size = {size}\nmax_client_conn = 500\n"
     )
     command = [pgbouncer_binary(), directory / "pgbouncer.ini"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, **as_unprivileged()) as process:
@@ -83,3 +90,101 @@ def restarted(postgres):
         yield
     finally:
         postgres.start()
+
+
+def connect(url):
+    import psycopg
+
+    return psycopg.connect(url, autocommit=True)
+
+
+def execute(url, statement):
+    with connect(url) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def standby_of(postgres, port=None):
+    """A real streaming replica, which follows `postgres` through `port`."""
+    from throwaway_postgres import as_unprivileged
+
+    standby = copy.copy(postgres)
+    standby.port, standby.directory = (
+        free_port(),
+        Path(tempfile.mkdtemp(prefix="treeship-standby-")),
+    )
+    if as_unprivileged():
+        shutil.chown(standby.directory, "nobody")
+    command = [postgres._binaries / "pg_basebackup", "-D", standby.directory / "data", "-R", "-N"]
+    command += ["-c", "fast", "-d", postgres.url(port=port)]
+    subprocess.run(command, check=True, **as_unprivileged())
+    standby.start()
+    try:
+        yield standby
+    finally:
+        standby.__exit__()
+
+
+@contextmanager
+def awaiting_a_standby(postgres):
+    """Every commit waits for a synchronous standby that is away."""
+
+    def name(standby):
+        execute(postgres.url(), f"ALTER SYSTEM SET synchronous_standby_names = '{standby}'")
+        execute(postgres.url(), "SELECT pg_reload_conf()")
+        execute(postgres.url(), "SELECT pg_sleep(0.2)")
+
+    name("away")
+    try:
+        yield
+    finally:
+        name("")
+
+
+class Link:
+    """A TCP proxy on loopback that can lose all traffic silently, as a partition does."""
+
+    def __init__(self, to):
+        self.to, self.is_cut = to, False
+        #: It is cut in the middle of the next message that has these bytes.
+        self.cut_at = None
+        self._listener, self._sockets = socket.create_server(("127.0.0.1", 0)), []
+        self.port = self._listener.getsockname()[1]
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._sockets.append(self._listener)
+        self.mend()
+
+    def mend(self):
+        ends, self._sockets, self.is_cut, self.cut_at = self._sockets, [], False, None
+        for end in ends:
+            with end, suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                self._sockets.append(near := self._listener.accept()[0])
+                try:
+                    self._sockets.append(far := socket.create_connection(("127.0.0.1", self.to)))
+                except OSError:
+                    near.close()
+                    continue
+                for ends in ((near, far), (far, near)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while (data := source.recv(1 << 16)) and not self.is_cut:
+                if self.cut_at and self.cut_at in data:
+                    self.is_cut, data = True, data[: len(data) // 2]
+                sink.sendall(data)
+        with suppress(OSError):
+            if not self.is_cut:
+                sink.shutdown(socket.SHUT_RDWR)

@@ -1,5 +1,6 @@
 """Several workers under mixed traffic, while orders alternate and things break."""
 
+import asyncio
 import json
 import os
 import random
@@ -16,26 +17,37 @@ from uuid import uuid4
 
 import httpx
 import psutil
-from a2a.helpers import new_text_message
+from a2a.helpers import new_task_from_user_message, new_text_message
 from starlette.applications import Starlette
 from starlette.routing import Route
 
 from support.agent import Worker, echo, make_handler, make_routes
-from support.clients import claiming, http, rpc_body
+from support.clients import claiming, http, post, rpc_body
 from support.commands import eventually
 from support.ledgers import audit, back_up, overwrite_ledger, refusals
 from support.servers import serve_in_process
-from treeship_a2a import HaltMiddleware, Workspace
+from support.traces import keep_marking, length
+from treeship_a2a import HaltMiddleware, TreeshipError, Workspace
+from treeship_a2a.admin.status import give_halt
 
 ACTORS = [f"agent://soak/{number}" for number in range(3)]
 STANDING = "agent://standing"
+NOT_GIVEN, AFTER_CONFIRMATION = "halts that could not be given", "effects after a confirmation"
+MUST_BE_ZERO = (
+    *("admitted inside a halt", "receipts not stored", "chain faults"),
+    *(NOT_GIVEN, AFTER_CONFIRMATION),
+)
 
 
 class Replier(Worker):
     """Leaves no task in the SDK's store, so that any growth in memory is ours."""
 
     async def execute(self, context, event_queue):
-        self.mark(context.get_user_input())
+        name = context.get_user_input()
+        if name.startswith("long "):
+            await event_queue.enqueue_event(new_task_from_user_message(context.message))
+            await asyncio.to_thread(keep_marking, self.effects / name)
+        self.mark(name)
         await event_queue.enqueue_event(new_text_message("done"))
 
 
@@ -57,6 +69,8 @@ def make_app():
 
 
 class Soak:
+    """On SQLite. `postgres_soak.py` has the faults of the other ledger."""
+
     def __init__(self, workspace, effects, seed, workers):
         self.workspace, self.effects, self.random = workspace, Path(effects), random.Random(seed)
         self.exits, self.done = ExitStack(), threading.Event()
@@ -64,10 +78,38 @@ class Soak:
         #: (target, when `halt` returned, when `lift` was called)
         self.halted = []
         self.admitted, self.handed_out, self.answers = [], set(), Counter()
+        self.stops = Counter(dict.fromkeys([NOT_GIVEN, AFTER_CONFIRMATION], 0))
 
-    def start_worker(self):
+    def start_worker(self, **env):
         options = {"factory": "support.soak:make_app", "stderr": subprocess.DEVNULL}
-        return self.exits.enter_context(serve_in_process(self.effects, **options))
+        return self.exits.enter_context(serve_in_process(self.effects, **options, **env))
+
+    def faults(self):
+        return [self.kill_a_worker, self.fill_the_disk, self.lock_the_ledger, self.step_the_clock]
+
+    def start_long_work(self):
+        """A thread on each worker that admits it. Returns their actor and their traces."""
+        actor, traces = f"agent://long/{uuid4().hex}", []
+        for worker in self.workers:
+            traces.append(trace := self.effects / f"long {uuid4().hex}")
+            post(worker.url, trace.name, claiming(actor), returnImmediately=True)
+        return actor, traces
+
+    def stop_long_work(self, actor, traces, timeout=6):
+        """As an operator would, from a new process's view, and in the midst of a fault."""
+        try:
+            with closing(Workspace(self.workspace.path, create=False)) as operator:
+                state = give_halt(operator, actor, timeout, 0)["enforcement"]
+        except TreeshipError:
+            self.stops[NOT_GIVEN] += 1
+            return
+        self.stops["waits that exited 0" if state["confirmed"] else "waits that exited 1"] += 1
+        if state["confirmed"]:
+            before = sum(map(length, traces))
+            self.let_traffic_pass()
+            time.sleep(0.05)
+            self.stops[AFTER_CONFIRMATION] += sum(map(length, traces)) - before
+            self.stops["long tasks stopped"] += sum(trace.exists() for trace in traces)
 
     def send_one(self, chance):
         name, actor = uuid4().hex, chance.choice([*ACTORS, STANDING])
@@ -98,9 +140,12 @@ class Soak:
         target = self.answers.total() + requests
         eventually(lambda: self.answers.total() >= target, timeout=90)
 
+    def give(self, target):
+        self.workspace.halt(target)
+
     @contextmanager
     def halt_of(self, target):
-        self.workspace.halt(target)
+        self.give(target)
         began = time.monotonic()
         yield
         self.halted.append((target, began, time.monotonic()))
@@ -121,13 +166,18 @@ class Soak:
             process.rlimit(psutil.RLIMIT_FSIZE, limits)
 
     def lock_the_ledger(self):
+        work = self.start_long_work()
         with closing(sqlite3.connect(self.workspace.location.ledger_file, timeout=30)) as holder:
             holder.execute("BEGIN IMMEDIATE")
+            self.stop_long_work(*work)
             self.let_traffic_pass(30)
 
     def step_the_clock(self):
         for worker in self.workers:
             http.post(worker.url + "/clock", json=self.random.choice([-86400, -1, 0, 5, 86400]))
+
+    def back_up(self):
+        return back_up(self.workspace, self.effects.with_name("old-copy"))
 
     def lose_the_ledger(self, old_copy):
         """Delete it, then put back an old copy. Returns whether the loss was reported."""
@@ -150,16 +200,16 @@ class Soak:
         return psutil.Process(self.workers[0].process.pid).memory_info().rss
 
     def run(self, rounds, steady_rounds):
-        old_copy = back_up(self.workspace, self.effects.with_name("old-copy"))
-        self.workspace.halt(STANDING)
+        old_copy = self.back_up()
+        self.give(STANDING)
         self.halted.append((STANDING, time.monotonic(), inf))
-        faults = [self.kill_a_worker, self.fill_the_disk, self.lock_the_ledger, self.step_the_clock]
-        memory, steady_memory = [], []
+        faults, memory, steady_memory = self.faults(), [], []
         for _ in range(rounds):
             for fault in self.random.sample(faults, len(faults)):
-                with self.halt_of(self.random.choice([*ACTORS, "*"])):
+                with self.halt_of(self.random.choice(ACTORS)):
                     fault()
                     self.let_traffic_pass()
+                self.stop_long_work(*self.start_long_work())
                 for _ in range(5):
                     with self.halt_of(self.random.choice([*ACTORS, "*"])):
                         self.let_traffic_pass(20)
@@ -184,9 +234,9 @@ class Soak:
         return {**counts, "memory": {"with orders": memory, "with no new orders": steady_memory}}
 
 
-def soak(workspace, effects, *, seed, rounds, workers, steady_rounds=0):
-    state = Soak(workspace, effects, seed, workers)
-    senders = [threading.Thread(target=state.send_traffic, args=(seed + n,)) for n in range(6)]
+def soak(state, *, rounds, steady_rounds=0):
+    seeds = [state.random.random() for _ in range(6)]
+    senders = [threading.Thread(target=state.send_traffic, args=[seed]) for seed in seeds]
     with state.exits:
         for sender in senders:
             sender.start()
@@ -197,4 +247,4 @@ def soak(workspace, effects, *, seed, rounds, workers, steady_rounds=0):
             for sender in senders:
                 sender.join()
     inside = {"halts": len(state.halted), "admitted inside a halt": state.admitted_inside_a_halt()}
-    return {**state.answers, **inside, **counts}
+    return {**state.answers, **inside, **state.stops, **counts}

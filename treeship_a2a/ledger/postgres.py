@@ -99,14 +99,15 @@ class PostgresLedger(Ledger):
         self, *, announce: bool = False, patience: float = WRITE_PATIENCE
     ) -> Iterator[Query]:
         deadline, pause = time.monotonic() + patience, 0.001
-        while (left := deadline - time.monotonic()) > 0 and self._main.take(left):
-            with self._main.connected(patience + 0.5) as query:
-                if self._begin(query, left, queues=announce):
-                    yield query
-                    self._commit(query, announce=announce)
-                    return
-            pause = min(1.5 * pause, 0.25)
-            time.sleep(random.uniform(0, pause))  # noqa: S311
+        with suppress(LedgerBusy):  # a lock on the table stops the statements themselves
+            while (left := deadline - time.monotonic()) > 0 and self._main.take(left):
+                with self._main.connected(patience + 0.5) as query:
+                    if self._begin(query, left, queues=announce):
+                        yield query
+                        self._commit(query, announce=announce)
+                        return
+                pause = min(1.5 * pause, 0.25)
+                time.sleep(random.uniform(0, pause))  # noqa: S311
         raise self._busy(self.watch)
 
     def _begin(self, query: Query, patience: float, *, queues: bool) -> bool:
