@@ -1,13 +1,16 @@
 """What callers can make a gate write, and the places where a workspace must not be."""
 
+import asyncio
 import json
 import os
+import sqlite3
+from contextlib import closing
 
 import pytest
 from support.agent import guarded_app
 from support.clients import claiming, post, refusal_in
 from support.commands import eventually
-from support.ledgers import sql
+from support.ledgers import refusal, sql
 
 from treeship_a2a import Gate, TreeshipError, Workspace
 from treeship_a2a.gate import budget, reporter
@@ -59,3 +62,17 @@ def test_a_second_machine_is_kept_off_a_workspace_in_use(workspace, cli):
     (workspace.path / "machine").write_text(elsewhere)
     assert "PostgreSQL" in cli("halt", "*", code=1).stderr
     assert gate.check("agent://b") is None
+
+
+def test_a_reader_that_pins_the_log_does_not_let_it_fill_the_disk(workspace):
+    workspace.halt("*")
+    gate = Gate()
+    with closing(sqlite3.connect(workspace.location.ledger_file)) as reader:
+        reader.executescript("BEGIN; SELECT count(*) FROM records")
+
+        async def flood():
+            for _ in range(6000):
+                await refusal(gate, None)
+
+        asyncio.run(flood())
+        assert os.path.getsize(f"{workspace.location.ledger_file}-wal") < 45e6

@@ -89,3 +89,14 @@ def test_a_hook_that_the_host_would_skip_fails(workspace, home, cli, host, file,
     (home / file).parent.mkdir(exist_ok=True)
     (home / file).write_text(text)
     assert cause in cli("drill", "--hook", code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"*"', '"Bash"'), ('"timeout": 30', '"timeout": 0.1'), ('"type"', '"async": true, "type"')],
+)
+def test_a_hook_that_was_edited_so_that_it_cannot_block_fails(workspace, home, cli, old, new):
+    cli("hook", "install")
+    settings = home / ".claude" / "settings.json"
+    settings.write_text(settings.read_text().replace(old, new))
+    assert "`hook install` again" in cli("drill", "--hook", code=1).stderr

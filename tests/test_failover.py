@@ -137,3 +137,16 @@ def test_a_key_with_more_orders_than_a_record_holds(workspace, cli, tmp_path, mo
     cli("session", "start")
     cli("session", "close", "--out", tmp_path / "package")
     assert cli.json("verify", tmp_path / "package")["ok"]
+
+
+def test_a_gate_that_cannot_sign_still_keeps_a_lost_halt_known(
+    shared, replica, spawn, effects, cli
+):
+    server = spawn(**replica)
+    halt = cli.json("halt", CRAWLER, "--wait")["halt"]
+    with databases.suspended(server.process):
+        shutil.rmtree(shared.location.markers)
+        sql(shared, "DELETE FROM records WHERE id = ?", halt)
+        cli("keys", "retire", "replicas")
+    eventually(lambda: cli.json("halt", "list")["halts"])
+    assert outcome(spawn(**replica).url, effects, as_user("crawler")) == "halted"

@@ -227,3 +227,29 @@ def test_the_windows_command_survives_git_bash():
     assert fire(f"printf '%s\\n' {command}").stdout.splitlines() == [
         word.replace("\\", "/") for word in words
     ]
+
+
+GROUP = '[[hooks.PreToolUse]]\nmatcher = "a"\nhooks = [{type = "command", command = "%s"}]\n'
+
+
+@pytest.mark.parametrize(
+    "original",
+    [
+        'hooks.Stop = []\nmodel = "x"\n',
+        f"{GROUP % 'one'}[between]\nx = 1\n{GROUP % 'two'}",
+        GROUP % "guard # runs before treeship-a2a hook",
+        GROUP % "treeship-a2a hook && audit",
+    ],
+)
+def test_codex_settings_of_any_shape_are_kept(workspace, home, cli, original):
+    config = home / ".codex" / "config.toml"
+    config.parent.mkdir()
+    config.write_text(original)
+    for actor in ("agent://a", "agent://b"):
+        cli("hook", "install", "codex", "--actor", actor)
+        assert (
+            actor
+            in tomllib.loads(config.read_text())["hooks"]["PreToolUse"][-1]["hooks"][0]["command"]
+        )
+    cli("hook", "uninstall", "codex")
+    assert tomllib.loads(config.read_text()) == tomllib.loads(original)

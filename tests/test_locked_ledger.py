@@ -17,6 +17,7 @@ CRAWLER = "agent://crawler"
 LOCKS = {
     "advisory": databases.TAKE_WRITE_LOCK,
     "table": "BEGIN; LOCK treeship_records IN EXCLUSIVE MODE",
+    "both tables": "BEGIN; LOCK treeship_records, treeship_gates IN SHARE MODE",
     "even reads": "BEGIN; LOCK treeship_records",
 }
 
@@ -73,12 +74,14 @@ def test_a_halt_goes_round_the_lock(request, spawn, effects, cli, tmp_path, lock
         )
 
 
-def test_a_lock_that_keeps_all_from_reading_leaves_a_halt_unconfirmed(
-    shared, replica, spawn, effects, cli
+@pytest.mark.parametrize("lock", ["even reads", "both tables"])
+def test_a_lock_that_hides_the_gates_leaves_a_halt_enforced_but_unconfirmed(
+    shared, replica, spawn, effects, cli, lock
 ):
+    cli("keys", "rotate")  # only the ledger can say that the new one is enrolled
     start(spawn(factory="support.kinds_of_work:make_app", **replica).url, "to_thread", "crawler")
     assert_grows(effects / "crawler")
-    with holding(shared, "even reads") as holder:
+    with holding(shared, lock) as holder:
         output = cli("halt", CRAWLER, "--wait", "--timeout", 2, code=1).stdout
         assert (output.startswith("NOT KNOWN"), holder in output) == (True, True)
         assert_still(effects / "crawler")
@@ -144,6 +147,14 @@ def test_a_halt_whose_commit_is_not_answered_holds(postgres, shared, replica, sp
     cli("lift", CRAWLER, "--wait")
     assert outcome(url, effects, as_user("crawler")) == "served"
     assert audit(shared)["ok"]
+
+
+def test_a_halt_after_an_unanswered_lift_outlasts_it(postgres, shared, cli):
+    shared.halt(CRAWLER)
+    with databases.awaiting_a_standby(postgres):
+        cli("lift", CRAWLER, code=1)
+        cli("halt", CRAWLER)
+    assert Gate().check(CRAWLER)
 
 
 def test_what_is_not_known_is_said_first(postgres, shared, cli):

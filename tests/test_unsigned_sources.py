@@ -122,6 +122,7 @@ def test_a_marker_as_people_save_it(marker, encoding):
         (text_of(expires_at="2001-01-01T00:00:00"), ["loop"], True),
         (text_of(exempt_agents="a"), ["loop"], True),
         (text_of(scope="everything"), 3, True),
+        (text_of(scope=""), 3, True),
         (text_of(schema_version=2, expires_at="2001-01-01T00:00:00Z"), ["loop"], True),
         ('{"scope": "global"', 3, True),
         ("[]", 3, True),
@@ -206,3 +207,10 @@ def test_a_link_that_leads_nowhere_halts(workspace):
     (workspace.path / "HALT").symlink_to("nowhere")
     assert eventually(gate.check)
     assert run("hook").returncode == 2
+
+
+def test_resume_archives_a_marker_that_leads_nowhere(workspace, marker, cli):
+    marker.symlink_to("nowhere")
+    assert Gate().check()
+    cli("resume")
+    assert workspace.halts() == []

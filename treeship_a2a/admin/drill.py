@@ -17,6 +17,7 @@ from treeship_a2a.admin.history import inspect_record
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.errors import Halted, InvalidInput, InvalidRecord, OrderRejected, TreeshipError
 from treeship_a2a.integrations import hook_install
+from treeship_a2a.integrations.hook_settings import words_of
 from treeship_a2a.integrations.refusals import refusal_from
 
 _EXPIRY, _TIMEOUT = 60.0, 15.0
@@ -192,7 +193,7 @@ def _drill_command(workspace: Workspace, command: str) -> dict[str, Any]:
 def _fire(command: str, actor: str) -> subprocess.CompletedProcess[str]:
     """Run the command as a host does. Its last --actor wins."""
     call = {"hook_event_name": "PreToolUse", "tool_name": "Drill", "tool_input": {}}
-    words = hook_install.words_of(command)
+    words = words_of(command)
     try:
         return subprocess.run(  # noqa: S603
             [*words, "--actor", actor],

@@ -34,7 +34,7 @@ def read_status(workspace: Workspace) -> dict[str, Any]:
     ):
         status["warnings"].append(
             f"some gates obey halts that the ledger has lost, and cannot put them back: "
-            f"{', '.join(sorted(strays))}. Enrol their key, or restart them to end those halts"
+            f"{', '.join(sorted(strays))}. Give those halts again before they restart"
         )
     if lifters := sum(gate["can_lift"] for gate in live):
         status["warnings"].append(

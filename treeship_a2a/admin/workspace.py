@@ -51,7 +51,7 @@ from treeship_a2a.sources.treeship import TREESHIP
 
 logger = logging.getLogger("treeship_a2a")
 
-_HALT_ID = re.compile("art_[0-9a-f]{32}")
+_HALT_ID = re.compile("art_[0-9a-f]{32}|sha256:[0-9a-f]+")
 #: Seconds that a halt waits for the write lock before it goes round it.
 _HALT_PATIENCE = 1.0
 
@@ -228,6 +228,8 @@ class Workspace:
 
     def _halt_with_id(self, halt_id: str) -> Halt:
         for halt in self.snapshot().halts.standing(time.time()):
+            if halt.id == halt_id and halt.key_id is None:
+                raise OrderRejected(f"no lift ends {halt_id}: {how_to_end(halt)}")
             if halt.id == halt_id:
                 return halt
         raise OrderRejected(f"no halt with the id {halt_id} stands: see `halt list`")
@@ -269,8 +271,7 @@ class Workspace:
         try:
             with suppress(LedgerBusy):
                 self.reader.refresh()
-            if not repeat_allowed and not is_unknown:
-                self._refuse_repeat(wanted)
+            # Even a repeat, as whoever has the lock may be about to commit a lift.
             return self.writer.post_unchained(*terms, clip(why, MAX_TEXT_LENGTH))
         except (WorkspaceError, NoRight) as error:
             # Unread, the ledger cannot say that a key is enrolled.

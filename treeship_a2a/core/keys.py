@@ -101,7 +101,7 @@ class Keyring:
     def credentials(self, kid: str) -> list[bytes]:
         """The grants that lead from the root to `kid`, the root's first."""
         grants = []
-        while kid != self.root_id and (grant := self.keys[kid].grant):
+        while kid != self.root_id and kid in self.keys and (grant := self.keys[kid].grant):
             grants.append(grant.encode())
             kid = grant.kid
         return grants[::-1]

@@ -9,6 +9,8 @@ RECEIPT, _ORDINARY_TEXT = 1000, 300
 #: Each is both the burst and what is regained in a day.
 PER_ACTOR, AUTHENTICATED, ANONYMOUS = 10_000_000, 100_000_000, 20_000_000
 SUMMARIES, REPORTS = 5_000_000, 10_000_000
+#: What one commit adds to a log that cannot start over.
+PINNED_COMMIT = 20_000
 _ACTORS_KEPT = 200_000
 _DAY = 86_400
 
@@ -35,9 +37,12 @@ class Budget:
         self._pools = {True: Allowance(AUTHENTICATED, now), False: Allowance(ANONYMOUS, now)}
         self._actors: dict[int, Allowance] = {}
 
+    def spend_on_commit(self, first: Refusal) -> None:
+        self._pools[_is_authenticated(first)].spend(PINNED_COMMIT)
+
     def spend(self, refusal: Refusal, now: float) -> bool:
         verdict = refusal.verdict
-        authenticated = verdict.trust != "claimed" and bool(verdict.actors.caller)
+        authenticated = _is_authenticated(refusal)
         pool = self._pools[authenticated]
         if not pool.has_room(now):
             return False
@@ -52,6 +57,10 @@ class Budget:
         own.spend(cost := cost_of(refusal))
         pool.spend(cost)
         return True
+
+
+def _is_authenticated(refusal: Refusal) -> bool:
+    return refusal.verdict.trust != "claimed" and bool(refusal.verdict.actors.caller)
 
 
 def cost_of(refusal: Refusal) -> int:

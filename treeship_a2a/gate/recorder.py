@@ -13,7 +13,7 @@ from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.receipts import MAX_COMMIT, Refusal
 from treeship_a2a.core.state import tells_of_loss
 from treeship_a2a.core.text import printable
-from treeship_a2a.errors import Halted, TreeshipError
+from treeship_a2a.errors import Halted, NoRight, TreeshipError
 from treeship_a2a.gate import budget
 from treeship_a2a.gate.budget import Allowance, Budget, cost_of
 from treeship_a2a.ledger.writer import Writer
@@ -113,13 +113,18 @@ class Recorder:
 
     def complete_the_chain(self) -> None:
         """Any write first adds the orders that the chain lacks. This is one with nothing else."""
-        if time.monotonic() >= self._recovery_due:
-            with suppress(TreeshipError), self._writer().appending(None, patience=0.2) as pen:
-                if pen.orders and tells_of_loss(pen.orders[0]):
-                    logger.error(
-                        "the ledger lost records, as in a rollback: see %s", pen.rows[0].id
-                    )
-            self._recovery_due = time.monotonic() + 1.0
+        if time.monotonic() < self._recovery_due:
+            return
+        with suppress(TreeshipError):
+            try:
+                with self._writer().appending(None, patience=0.2) as pen:
+                    if pen.orders and tells_of_loss(pen.orders[0]):
+                        logger.error(
+                            "the ledger lost records, as in a rollback: see %s", pen.rows[0].id
+                        )
+            except NoRight:
+                self._writer().post_lost_halts()
+        self._recovery_due = time.monotonic() + 1.0
 
     def _drop_queue(self, also: list[_Waiter]) -> None:
         with self._lock:
@@ -145,6 +150,10 @@ class Recorder:
         signed: list[Halted] = []
         try:
             signed = self._writer().sign_refusals([w.refusal for w in batch] + summaries)
+            if self._writer().reader.ledger.is_log_pinned():
+                self._summaries.spend(budget.PINNED_COMMIT * (not batch))
+                for waiter in batch[:1]:
+                    self._budget.spend_on_commit(waiter.refusal)
         except Exception as error:  # whatever went wrong, the callers still get their refusal
             self._note_failure(str(error))
         with self._lock:

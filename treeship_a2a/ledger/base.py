@@ -135,7 +135,16 @@ class Ledger(ABC):
     def remove_gate(self, gate_id: str) -> None: ...
 
     @abstractmethod
-    def gate_reports(self, max_age: float) -> list[GateRow]: ...
+    def gate_reports(self, max_age: float, prefix: str = "") -> list[GateRow]:
+        """The rows whose ids begin so. Operators' questions and their answers are among them."""
+
+    def announce(self) -> None:
+        """Wake the gates that wait for an order."""
+        return
+
+    def is_log_pinned(self) -> bool:
+        """Whether each commit now takes more of the disk, whatever it holds."""
+        return False
 
     @abstractmethod
     def close(self) -> None:

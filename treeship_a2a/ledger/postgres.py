@@ -12,6 +12,7 @@ from typing import Any
 
 import psycopg
 
+from treeship_a2a.core.text import from_base64url, to_base64url
 from treeship_a2a.errors import LedgerBusy, OutcomeUnknown, WorkspaceError
 from treeship_a2a.ledger import postgres_schema as schema
 from treeship_a2a.ledger.base import WRITE_PATIENCE, GateRow, Ledger, Query, Row
@@ -30,6 +31,7 @@ _BEGIN = """
 """
 _TAKE_LOCK = f"SELECT true FROM pg_advisory_xact_lock({_WRITE_LOCK})"
 _TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_WRITE_LOCK})"
+_NOTICE_BYTES = 5900
 _UNSYNCED = "SET LOCAL synchronous_commit = off;"
 #: Seconds for a quick query, and after which it stops waiting for the main connection.
 _QUICK, _STUCK_AFTER = 3.0, 0.5
@@ -74,17 +76,23 @@ class PostgresLedger(Ledger):
         return schema.shortcomings(self.watch)
 
     def watch(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
-        lane = self._main
+        """Waits for a lock here and not in the server, where a fleet would fill a pooler's pool."""
+        for _ in range(3):
+            if (rows := self._try_to_watch(sql, parameters)) is not None:
+                return rows
+            time.sleep(0.1)
+        raise self._busy()
+
+    def _try_to_watch(self, sql: str, parameters: Sequence[Any]) -> list[Any] | None:
+        lane, rows = self._main, None
         while not lane.take(0.05):
             if self._main.busy_for() > _STUCK_AFTER:
                 lane = self._spare
-        with lane.connected(_QUICK) as query:
+        with lane.connected(_QUICK) as query, suppress(psycopg.errors.LockNotAvailable):
             try:
-                rows = query(f"SET LOCAL lock_timeout = '500ms'; {sql}", parameters)
+                rows = query(f"SET LOCAL lock_timeout = '5ms'; {sql}", parameters)
             except psycopg.errors.UndefinedTable:
                 raise WorkspaceError(f"{self.name} {schema.why_no_ledger(query)}") from None
-            except psycopg.errors.LockNotAvailable:
-                raise self._busy(query) from None
         if lane is self._main and self._spare.connection and not self._spare.busy_for():
             self._spare.close()
         return rows
@@ -108,7 +116,7 @@ class PostgresLedger(Ledger):
                         return
                 pause = min(1.5 * pause, 0.25)
                 time.sleep(random.uniform(0, pause))  # noqa: S311
-        raise self._busy(self.watch)
+        raise self._busy()
 
     def _begin(self, query: Query, patience: float, *, queues: bool) -> bool:
         """Refusals do not queue for the lock: each would hold one of a pooler's connections."""
@@ -128,8 +136,8 @@ class PostgresLedger(Ledger):
                 "commit. It may be waiting for a synchronous standby, and take effect later"
             ) from None
 
-    def _busy(self, query: Query) -> LedgerBusy:
-        holders = schema.lock_holders(query, _WRITE_LOCK)
+    def _busy(self) -> LedgerBusy:
+        holders = schema.lock_holders(lambda *given: self._try_to_watch(*given) or [], _WRITE_LOCK)
         return LedgerBusy(f"the ledger {self.name} is locked by {holders}")
 
     def revision(self) -> object:
@@ -153,18 +161,27 @@ class PostgresLedger(Ledger):
         try:
             self.watch(
                 """SET LOCAL synchronous_commit = local;
-                INSERT INTO treeship_gates VALUES ($1, now() + interval '100 years', $2)""",
+                INSERT INTO treeship_gates VALUES ($1, now() + interval '100 years', $2)
+                ON CONFLICT DO NOTHING""",
                 (halt_id, record),
             )
-        except LedgerBusy:
-            raise
+        except LedgerBusy:  # a notification needs no table, but reaches only those who listen now
+            if len(record) > _NOTICE_BYTES:
+                raise
+            sql = f"{_UNSYNCED} SELECT pg_notify('{_CHANNEL}', $1)"
+            self.watch(sql, [f"{halt_id} {to_base64url(record)}"])
         except WorkspaceError as error:
             raise OutcomeUnknown(f"it is not known whether this was recorded: {error}") from None
 
     def posted_halts(self, known: Collection[str]) -> dict[str, bytes]:
         sql = """SELECT id, report FROM treeship_gates
             WHERE id >= 'art' AND id < 'aru' AND id <> ALL($1) AND length(report) < 4194304"""
-        return dict(self.watch(sql, [[*known]]))
+        posted = {}
+        while self._main.notices:
+            halt_id, _, text = self._main.notices.popleft().partition(" ")
+            with suppress(ValueError):
+                posted[halt_id] = from_base64url(text)
+        return posted or dict(self.watch(sql, [[*known]]))
 
     def report_gate(self, gate_id: str, report: bytes) -> None:
         # A gate that was killed leaves its row, and every start makes a new one.
@@ -185,13 +202,17 @@ class PostgresLedger(Ledger):
     def remove_gate(self, gate_id: str) -> None:
         self.watch(f"{_UNSYNCED} DELETE FROM treeship_gates WHERE id = $1", (gate_id,))
 
-    def gate_reports(self, max_age: float) -> list[GateRow]:
+    def gate_reports(self, max_age: float, prefix: str = "") -> list[GateRow]:
         rows = self.watch(
             """SELECT id, report, extract(epoch FROM now() - seen_at)::float8 FROM treeship_gates
-            WHERE seen_at > now() - make_interval(secs => $1) AND length(report) < 1048576""",
-            (max_age,),
+            WHERE seen_at > now() - make_interval(secs => $1) AND length(report) < 1048576"""
+            + " AND id >= $2 AND id < $2 || 'z'" * bool(prefix),
+            (max_age, prefix),
         )
         return [GateRow(*row) for row in rows]
+
+    def announce(self) -> None:
+        self.watch(f"{_UNSYNCED} NOTIFY {_CHANNEL}", ())
 
     def close(self) -> None:
         for lane in (self._main, self._spare, self._browse):

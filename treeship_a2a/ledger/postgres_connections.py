@@ -5,6 +5,7 @@ import re
 import selectors
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -78,6 +79,8 @@ class Lane:
         """Binary statements are faster in bulk, and must not be sent under the write lock."""
         self._target = target
         self._execute = _execute_binary if is_binary else _execute_whole
+        #: The texts of the notifications that had one.
+        self.notices: deque[str] = deque(maxlen=100)
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -122,7 +125,8 @@ class Lane:
             descriptor = None
             if self.take(0):
                 with self._using():
-                    if self.connection and list(self.connection.notifies(timeout=0)):
+                    if notices := self.connection and list(self.connection.notifies(timeout=0)):
+                        self.notices.extend(each.payload for each in notices if each.payload)
                         return True
                     descriptor = self.connection and self.connection.fileno()
             if (left := deadline - time.monotonic()) <= 0:

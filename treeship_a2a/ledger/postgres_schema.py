@@ -45,14 +45,18 @@ _SCHEMAS = """
     SELECT relnamespace::regnamespace::text, has_schema_privilege(relnamespace, 'USAGE')
     FROM pg_class WHERE relname = 'treeship_records' AND relpersistence <> 't'
 """
-#: Those with the write lock, or with a lock on the table that a reader would not take.
+#: Those with the write lock or an insert under way, after those that have locked a whole table.
 _HOLDERS = """
-    SELECT DISTINCT pid, usename, application_name, host(client_addr), wait_event
+    SELECT bool_or(locktype = 'relation' AND mode <> 'RowExclusiveLock'),
+        pid, usename, application_name, host(client_addr), wait_event
     FROM pg_locks JOIN pg_stat_activity USING (pid)
-    WHERE granted AND pid <> pg_backend_pid() AND datname = current_database() AND (
-        locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = $1
-        OR relation = to_regclass('treeship_records') AND mode <> 'AccessShareLock'
-    ) ORDER BY pid LIMIT 3
+    WHERE granted AND pid <> pg_backend_pid() AND datname = current_database()
+        AND mode NOT IN ('AccessShareLock', 'RowShareLock') AND (
+            locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = $1
+            OR relation = to_regclass('treeship_records')
+            OR relation = to_regclass('treeship_gates') AND mode <> 'RowExclusiveLock'
+        )
+    GROUP BY 2, 3, 4, 5, 6 ORDER BY 1 DESC, pid LIMIT 3
 """
 
 
@@ -83,8 +87,8 @@ def why_no_ledger(query: Query) -> str:
 
 
 def lock_holders(query: Query, lock: int) -> str:
-    holders = []
-    for pid, role, application, address, waits_for in query(_HOLDERS, (lock,)):
+    holders, rows = [], query(_HOLDERS, (lock,))
+    for _, pid, role, application, address, waits_for in (r for r in rows if r[0] == rows[0][0]):
         state = waits_for == "SyncRep" and "waiting for a synchronous standby"
         facts = filter(None, (f"role {role}", application, address and f"from {address}", state))
         holders.append(f"the session with pid {pid} ({', '.join(facts)})")

@@ -176,7 +176,8 @@ class Reader:
         # Where the gates' table cannot be read, no halt can have been posted in it.
         with self.lock, suppress(WorkspaceError):
             for row, data in self.ledger.posted_halts(self.posted).items():
-                self.posted.add(row)
+                if self.follower.tip is not START:  # until then its key may only be unknown to us
+                    self.posted.add(row)
                 with suppress(InvalidRecord):
                     self.book.accept_halt(decode_record(data))
 

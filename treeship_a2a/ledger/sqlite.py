@@ -28,13 +28,16 @@ _SCHEMA = """
     CREATE INDEX orders ON records (seq) WHERE kind <> 'blocked.v1';
 """
 SCHEMA_VERSION = 1
+#: Twice what the write-ahead log reaches before it starts over.
+_LOG_BYTES = 16 << 20
 #: Seconds to wait for a lock. Requests wait on `watch`, so its limit is short.
 _PATIENCE = {"write": WRITE_PATIENCE, "browse": 5.0, "watch": 1.0}
 _LOCK_RETRY = 0.0005
 # A row takes about 1 KB, which would leave a quarter of a smaller page empty.
 _NEW_FILE = f"PRAGMA page_size=8192; PRAGMA journal_mode=WAL; PRAGMA user_version={SCHEMA_VERSION}"
 # Old pages are seldom read twice, so SQLite's usual 2 MB of cache for each connection is wasted.
-_SETTINGS = "PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA cache_size=-256"
+_SETTINGS = f"""PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA cache_size=-256;
+    PRAGMA journal_size_limit={_LOG_BYTES}"""
 
 _ledgers: WeakValueDictionary[str, "SqliteLedger"] = WeakValueDictionary()
 _registry_lock = threading.Lock()
@@ -157,9 +160,9 @@ class SqliteLedger(Ledger):
         with suppress(OSError):
             (self._gates / gate_id).unlink()
 
-    def gate_reports(self, max_age: float) -> list[GateRow]:
-        reports = []
-        for name in os.listdir(self._gates) if self._gates.is_dir() else ():
+    def gate_reports(self, max_age: float, prefix: str = "") -> list[GateRow]:
+        reports, names = [], os.listdir(self._gates) if self._gates.is_dir() else ()
+        for name in (name for name in names if name.startswith(prefix)):
             file = self._gates / name
             with suppress(OSError):  # it may have left since the listing
                 age = time.time() - file.stat().st_mtime
@@ -168,6 +171,11 @@ class SqliteLedger(Ledger):
                 elif not name.startswith("."):
                     reports.append(GateRow(name, files.read_limited(file, _MAX_REPORT_BYTES), age))
         return reports
+
+    def is_log_pinned(self) -> bool:
+        """While some reader keeps a transaction open, the log cannot start over."""
+        stamp = files.stamp_of(f"{self.name}-wal")
+        return stamp is not None and stamp[1] > _LOG_BYTES
 
     def close(self) -> None:
         with self.closed():

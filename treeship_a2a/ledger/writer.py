@@ -31,13 +31,14 @@ from treeship_a2a.core.records import (
 )
 from treeship_a2a.core.state import START, UNCHAINED, Entry, Follower
 from treeship_a2a.core.text import format_time, to_base64url, without_empty
-from treeship_a2a.errors import Halted, NoRight, WorkspaceError
+from treeship_a2a.errors import Halted, NoRight, OutcomeUnknown, WorkspaceError
 from treeship_a2a.ledger.base import WRITE_PATIENCE, Query, Row, searchable_columns
 from treeship_a2a.ledger.reader import REUSE_WINDOW, Reader
 from treeship_a2a.ledger.workspace import KeyFile, successor_file
 
 #: Seconds of signing after which a batch commits, so that an order never waits long for the lock.
 _LOCK_HOLD = 0.05
+_UPTAKE_PATIENCE = 3.0
 #: A record's payload, its meta, and its time in seconds since the epoch.
 Content = tuple[dict[str, Any], dict[str, Any], float]
 
@@ -197,15 +198,50 @@ class Writer:
 
     def post_unchained(self, payload: dict[str, Any], meta: dict[str, Any], why: str) -> Record:
         """Sign a halt under no lock, and put it where gates look. The next writer chains it."""
-        reader = self.reader
+        reader, keyring = self.reader, self.reader.keyring
+        key, enrolled = self.own_key()
+        # If the ledger cannot even be read, only the gates know whether this key is enrolled.
+        is_blind = enrolled is None and reader.follower.tip is START and bool(keyring.workspace)
         with reader.lock:
-            pen = Pen(self.signing_key("halt"), str(reader.keyring.workspace), reader.follower)
+            signer = key if is_blind else self.signing_key("halt")
+            pen = Pen(signer, str(keyring.workspace), reader.follower)
         pen.seq = min(pen.seq, SEQ_LIMIT - 2)
         record = pen.add(HALT, payload, {**meta, UNCHAINED: why})
-        reader.ledger.post_halt(record.id, record.encode(reader.keyring.credentials(record.kid)))
+        reader.ledger.post_halt(record.id, record.encode(keyring.credentials(key.id)))
+        if is_blind:
+            self._await_uptake(record, why)
         with reader.lock:
+            if is_blind:
+                keyring.keys[key.id] = Key(key.id, key.public, "", frozenset({"halt"}))
             reader.book.accept(record)
+            if is_blind:
+                del keyring.keys[key.id]
         return record
+
+    def _await_uptake(self, halt: Record, why: str) -> None:
+        deadline = monotonic() + _UPTAKE_PATIENCE
+        while all(
+            halt.id.encode() not in row.report
+            for row in self.reader.ledger.gate_reports(60, "gate")
+        ):
+            if monotonic() > deadline:
+                raise OutcomeUnknown(f"it is not known whether any gate took this halt, as {why}")
+            time.sleep(0.05)
+
+    def post_lost_halts(self) -> None:
+        """Keep known the halts that the chain has lost, where no key is left to put them back."""
+        reader = self.reader
+        with reader.lock:
+            standing = [reader.book.orders[halt.id] for halt in reader.book.unlifted()]
+        for order in standing:
+            if order.digest in reader.book.loose and order.id not in reader.posted:
+                reader.ledger.post_halt(
+                    order.id, order.encode(reader.keyring.credentials(order.kid))
+                )
+                reader.posted.add(order.id)
+                if not reader.ledger.remote:
+                    with suppress(OSError):
+                        reader.markers.write(order.id)
 
     def sign_refusals(self, refusals: Sequence[Refusal]) -> list[Halted]:
         """Record the first refusals, and as many more as time allows, in one commit."""

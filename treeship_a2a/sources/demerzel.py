@@ -1,6 +1,7 @@
 """Demerzel's `~/.demerzel/HALT-ALL` marker: reading, writing and archiving it."""
 
 import json
+import os
 import time
 from itertools import count
 from math import ceil
@@ -67,7 +68,7 @@ def write_marker(halt: Halt, *, issue_ref: str | None, incident_url: str | None)
 def archive_marker() -> Path | None:
     """Move the marker to where Demerzel keeps resumed ones. None if there was no marker."""
     path, now = marker_path(), time.time()
-    if not path or not path.exists():
+    if not path or not os.path.lexists(path):
         return None
     # Names have whole seconds, and an earlier archive must not be overwritten.
     stamps = (format_time(now + late, "seconds").replace(":", "-") for late in count())
@@ -99,7 +100,7 @@ def _parse(halt: Halt, data: bytes | None) -> Halt:
 def _narrow(halt: Halt, fields: dict[str, Any]) -> Halt:
     """Apply the scope, expiry and exemptions. One that makes no sense narrows nothing."""
     doubts = []
-    scope = str(fields.get("scope") or _DEFAULT_SCOPE).strip().lower()
+    scope = str(_DEFAULT_SCOPE if fields.get("scope") is None else fields["scope"]).strip().lower()
     if scope in SCOPES:
         halt = halt._replace(scope=scope)
     else:
