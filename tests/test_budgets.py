@@ -39,7 +39,7 @@ def test_claims_keep_a_report_small_and_age_out(workspace, serve, effects, cli, 
     eventually(lambda: any(c["trust"] == "claimed" for c in cli.json("status")["callers"]))
     assert len(workspace.reader.ledger.gate_reports(60)[0].report) < 10_000
     monkeypatch.setattr(reporter, "_CALLERS_KEPT_FOR", 0)
-    eventually(lambda: not cli.json("status")["callers"])
+    eventually(lambda: len(cli.json("status")["callers"]) <= 8)  # those with a task
 
 
 def test_a_process_with_no_home_is_told_what_to_set(monkeypatch):

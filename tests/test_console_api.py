@@ -9,6 +9,7 @@ from support.agent import guarded_app
 from support.clients import as_user, http, outcome
 from support.commands import COMMAND
 from support.ledgers import records, refuse
+from support.traces import final_status, start
 
 from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.console import create_app
@@ -19,6 +20,7 @@ ROUTES = {
     ("POST", "/api/lift"): "lift",
     ("GET", "/api/halts"): "view",
     ("GET", "/api/gates"): "view",
+    ("GET", "/api/tasks"): "view",
     ("GET", "/api/receipts"): "view",
     ("GET", "/api/receipts/{id}"): "view",
     ("GET", "/api/events"): "view",
@@ -167,3 +169,17 @@ def test_only_the_first_start_prints_a_way_in(workspace):
             finally:
                 console.terminate()
     assert secrets[1] is None
+
+
+def test_tasks_a_dry_run_and_a_halt_of_one_task(workspace, url, serve, effects):
+    agent = serve(guarded_app(effects))
+    task_id, everything = start(agent, "steps", "ann"), token(workspace, "a")
+    (row,) = http.get(url + "/api/tasks?actor=ann&since=1h", headers=everything).json()["tasks"]
+    assert (row["task_id"], row["state"]) == (task_id, "running")
+    order = {"actor": f"task://{task_id}", "dry_run": True}
+    assert http.post(url + "/api/halt", json=order, headers=everything).json()["total"] == 1
+    blind = token(workspace, "b", "halt")
+    assert http.post(url + "/api/halt", json=order, headers=blind).status_code == 403
+    assert workspace.halts() == []
+    http.post(url + "/api/halt", json={**order, "dry_run": False}, headers=blind)
+    assert final_status(agent, task_id, "ann")["state"] == "TASK_STATE_CANCELED"

@@ -22,6 +22,7 @@ halts = st.builds(
     scope=st.sampled_from(sorted(SCOPES)),
     expires_at=st.sampled_from([None, NOW - 1, NOW, NOW + 1]),
     exempt=st.frozensets(uris, max_size=2),
+    caller=st.none(),
 )
 requests = st.builds(Actors, groups, groups, groups)
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from treeship_a2a.admin.workspace import Workspace as Workspace
+    from treeship_a2a.admin.public import Workspace as Workspace
     from treeship_a2a.containment.owner import detached as detached
     from treeship_a2a.core.receipts import verify_receipt as verify_receipt
     from treeship_a2a.errors import Halted as Halted
@@ -27,7 +27,7 @@ _MODULES = {
     "InvalidRecord": "errors",
     "TreeshipError": "errors",
     "Unavailable": "errors",
-    "Workspace": "admin.workspace",
+    "Workspace": "admin.public",
     "card_extension": "integrations.client",
     "checkpoint": "gate.tasks",
     "detached": "containment.owner",

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from treeship_a2a.admin.workspace import Workspace
+from treeship_a2a.admin.public import Workspace
 from treeship_a2a.gate.monitor import monitors
 
 

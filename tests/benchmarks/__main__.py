@@ -12,6 +12,7 @@ GROUPS = (
     "hook",
     "idle",
     "verify",
+    "activity",
     "scale",
     "sources",
     "operations",

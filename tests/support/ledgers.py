@@ -12,7 +12,7 @@ from support.commands import output_of, python
 from treeship_a2a import Gate, Halted
 from treeship_a2a.admin.verify import verify_ledger
 from treeship_a2a.core.ed25519 import SigningKey
-from treeship_a2a.core.records import decode_record, encode_body, sign_body
+from treeship_a2a.core.records import ORDER_KINDS, decode_record, encode_body, sign_body
 from treeship_a2a.ledger.base import Row, Search, searchable_columns
 
 
@@ -80,7 +80,7 @@ def forge(workspace, key, kind, payload, meta=None, /, *, store=True, **override
         "workspace": head.workspace,
         "seq": head.seq + 1,
         "parent": head.digest,
-        "prev_order": head.prev_order if head.kind == "blocked.v1" else head.digest,
+        "prev_order": head.digest if head.kind in ORDER_KINDS else head.prev_order,
         "session": head.session,
         "timestamp": head.timestamp,
         "system": head.system,

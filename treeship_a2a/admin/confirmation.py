@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from math import inf
 
-from treeship_a2a.admin.fleet import Report, read_gates
+from treeship_a2a.admin.fleet import Report, name_gates, read_gates
 from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, uris_of
 from treeship_a2a.core.halts import SCOPES, Halt, HaltSet
 from treeship_a2a.core.receipts import GUARD_STAGES
@@ -86,17 +86,21 @@ def _enforcement(reader: Reader, order: Record, expect_hosts: int) -> Report:
         gate["confirmed"] = gate["verified"] and (
             gate["applied"] >= position or order.id in gate["loose"]
         )
+        is_deaf = bool(halt and halt.names_an_id and "ids" not in gate["understands"])
+        if is_deaf and {"admission", "running"} & {*gate["coverage"]}:
+            gate["confirmed"] = False
         gate["tasks"] = gate["tasks"].get(order.id, dict.fromkeys(OUTCOMES, 0))
         survivors += _unended(gate, halt) if halt else []
         if not gate["confirmed"] and not gate["dead"] and (gate in live or _matters(gate, halt)):
             silence = f"silent for {gate['age']:.0f} s, " if gate["age"] > HEARTBEAT + 1 else ""
             what = f"{silence}has not confirmed the order"
+            what = "is too old to obey a halt of one task or conversation" if is_deaf else what
             survivors.append(_survivor(gate, "gate", what))
     notes = _notes(halt, live) if halt and live else []
     if not live:
         notes.append("no gate is running on this workspace: only hooks and checks will obey this")
     if old := [g for g in vanished if not g["dead"] and g["age"] > PRESUMED_WORKING_FOR]:
-        notes.append(f"{_names(old)} fell silent over a day ago, and is taken to be gone")
+        notes.append(f"{name_gates(old)} fell silent over a day ago, and is taken to be gone")
     state = _summary(live, vanished, survivors, expect_hosts, notes)
     for gate in live + vanished:
         del gate["callers"], gate["survivors"]
@@ -134,18 +138,20 @@ def _summary(
     enforcing = [gate for gate in live if gate["confirmed"]]
     hosts = len({gate["host"] for gate in enforcing})
     if unverified := [gate for gate in live if not gate["verified"]]:
-        notes.append(f"{_names(unverified)} cannot confirm without an enrolled key: see `status`")
+        notes.append(
+            f"{name_gates(unverified)} cannot confirm without an enrolled key: see `status`"
+        )
     if hosts < expect_hosts:
         notes.append(f"{hosts} of the {expect_hosts} hosts expected have confirmed")
     silent = [each for each in survivors if each["kind"] == "gate"] or None
     if older := [g for g in live if g["tasks"]["stopped"] and not g["accounts_for_work"]]:
         notes.append(
-            f"{_names(older)} is too old to end or report its tasks' threads and processes"
+            f"{name_gates(older)} is too old to end or report its tasks' threads and processes"
         )
     return {
         "confirmed": bool(live) and hosts >= expect_hosts and not survivors,
         "not_known": silent
-        and f"whether work goes on at {_names(silent)}, which has not confirmed",
+        and f"whether work goes on at {name_gates(silent)}, which has not confirmed",
         "enforcing": len(enforcing),
         "lagging": len(live) - len(enforcing),
         "hosts": hosts,
@@ -161,29 +167,29 @@ def _notes(halt: Halt, processes: list[Report]) -> list[str]:
     gates = [{**process, **point} for process in processes for point in process["points"]]
     notes = []
     if out_of_scope := [gate for gate in gates if gate["work"] not in SCOPES[halt.scope]]:
-        notes.append(f"the scope {halt.scope} does not stop the work of {_names(out_of_scope)}")
+        notes.append(f"the scope {halt.scope} does not stop the work of {name_gates(out_of_scope)}")
     if exempt := [gate for gate in gates if gate["agent"] in halt.exempt]:
-        notes.append(f"the service of {_names(exempt)} is exempt, and admits every caller")
+        notes.append(f"the service of {name_gates(exempt)} is exempt, and admits every caller")
     by_hand = {(g["host"], g["pid"]) for g in gates if set(g["coverage"]) == GUARD_STAGES}
     admitting = [gate for gate in gates if gate["coverage"] == ["admission"]]
     if partial := [g for g in admitting if g["unguarded"] or (g["host"], g["pid"]) not in by_hand]:
-        notes.append(f"running tasks are not stopped by {_names(partial)} (admission only)")
+        notes.append(f"running tasks are not stopped by {name_gates(partial)} (admission only)")
     blind = [g for g in gates if g["identity"] != "authenticated" and "admission" in g["coverage"]]
     unnamed = [gate for gate in gates if gate in blind or gate["names_late"]]
     if halt.exempt and (refusing := [gate for gate in unnamed if gate not in exempt]):
-        notes.append(f"{_names(refusing)} cannot identify callers: there no caller is exempt")
+        notes.append(f"{name_gates(refusing)} cannot identify callers: there no caller is exempt")
     serving = [gate for gate in gates if "admission" in gate["coverage"] and gate not in exempt]
     if (
         halt.exempt
         and len({gate["agent"] or gate["id"] for gate in serving + exempt}) > 1
         and serving
     ):
-        services = sorted({gate["agent"] or _names([gate]) for gate in serving})
+        services = sorted({gate["agent"] or name_gates([gate]) for gate in serving})
         notes.append(
             "an exemption does not follow delegated work to the next agent: if the exempt need "
             f"any of these services, exempt it too: {', '.join(services[:20])}"
         )
-    if halt.actor in (EVERYONE, ANONYMOUS):
+    if halt.actor in (EVERYONE, ANONYMOUS) or halt.names_an_id:
         return notes
     named = HaltSet([halt])
 
@@ -198,12 +204,7 @@ def _notes(halt: Halt, processes: list[Report]) -> list[str]:
         notes.append(f"no gate has seen {halt.actor} lately: `status` lists the recent callers")
     if dodgeable := [gate for gate in blind if not covers(gate["agent"])]:
         notes.append(
-            f"{_names(dodgeable)} cannot identify callers: there the halt binds only a caller "
+            f"{name_gates(dodgeable)} cannot identify callers: there the halt binds only a caller "
             "that names itself"
         )
     return notes
-
-
-def _names(gates: list[Report]) -> str:
-    names = list(dict.fromkeys(f"{gate['host']} (pid {gate['pid']})" for gate in gates))
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

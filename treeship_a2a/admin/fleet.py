@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from treeship_a2a.core.actors import caller_key
 from treeship_a2a.core.reports import GONE_AFTER, HEARTBEAT, LIVE_FOR, decode_report
 from treeship_a2a.errors import InvalidInput, InvalidRecord, WorkspaceError
 from treeship_a2a.ledger.reader import Reader
@@ -60,12 +61,24 @@ def forget_gates(reader: Reader, host: str) -> list[Report]:
     return [{name: gate[name] for name in ("id", "host", "pid", "age")} for gate in forgotten]
 
 
-def recent_callers(gates: list[Report]) -> list[dict[str, str]]:
-    callers = sorted((c for gate in gates for c in gate["callers"]), key=lambda c: c["last_seen"])
-    latest = {(caller["actor"], caller["trust"]): caller for caller in callers}
-    ordered = sorted(latest.values(), key=lambda caller: caller["last_seen"], reverse=True)
-    # Claims are free to make, so they come after the names that were checked.
-    return sorted(ordered, key=lambda caller: caller["trust"] == "claimed")[:MAX_CALLERS_SHOWN]
+def recent_callers(gates: list[Report]) -> list[Report]:
+    """One row for each caller, the busiest first."""
+    rows: dict[tuple[str, str], Report] = {}
+    callers = (caller for gate in gates for caller in gate["callers"])
+    for caller in sorted(callers, key=lambda caller: caller["last_seen"], reverse=True):
+        zeroes = {"running": 0, "last_minute": 0}
+        row = rows.setdefault((caller_key(caller["actor"]), caller["trust"]), caller | zeroes)
+        row |= {name: row[name] + caller[name] for name in zeroes}
+    # Claims are free to make, so among equals they come after the names that were checked.
+    ranked = sorted(
+        rows.values(), key=lambda c: (-c["running"], -c["last_minute"], c["trust"] == "claimed")
+    )
+    return ranked[:MAX_CALLERS_SHOWN]
+
+
+def name_gates(gates: list[Report]) -> str:
+    names = list(dict.fromkeys(f"{gate['host']} (pid {gate['pid']})" for gate in gates))
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def _note_deaths(reader: Reader, reports: list[Report]) -> None:
@@ -81,6 +94,7 @@ def _note_deaths(reader: Reader, reports: list[Report]) -> None:
         left = by_family()
         for gate in dead:
             gate["running"], gate["tasks"] = 0, {}
+            gate["callers"] = [each | {"running": 0, "last_minute": 0} for each in gate["callers"]]
             gate["survivors"] = [
                 {"task_id": None, "kind": "process", "what": f"{name}, left by a gate that is gone"}
                 for name in left.get(gate["family"], ())

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from treeship_a2a.admin.workspace import Workspace
@@ -127,10 +128,12 @@ class RefusalFeed:
         }
 
 
-def time_bound(text: str | None) -> str | None:
+def time_bound(text: str | datetime | None) -> str | None:
     """A time, or a duration that means so long ago, as the ledger spells times."""
     if text is None:
         return None
+    if isinstance(text, datetime):
+        return format_time(max(parse_time(text), 0))
     is_duration = re.fullmatch(r"[\d.\s]+[smhdw][\d.\ssmhdw]*", text.strip().lower())
     seconds = time.time() - parse_duration(text) if is_duration else parse_time(text)
     return format_time(max(seconds, 0))

@@ -7,8 +7,8 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from treeship_a2a.admin.verify import Outcome
-from treeship_a2a.core.text import LAST_TIME, format_time, parse_time, printable
+from treeship_a2a.admin.outcome import Outcome
+from treeship_a2a.core.text import LAST_TIME, count, format_time, parse_time, printable
 from treeship_a2a.errors import InvalidInput
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 900, 240, 60, 24, 30
@@ -28,6 +28,13 @@ def describe_event(event: dict[str, Any]) -> str:
     return f"{what_happened(event)}, by {who_signed(event)}{reason}"
 
 
+def describe_delay(delay: dict[str, Any]) -> str:
+    took = "not logged" if delay["seconds"] is None else f"{max(delay['seconds'], 0):.3f} s"
+    started = count(delay["started_in_gap"], "covered task")
+    names = f": {', '.join(map(str, delay['tasks'][:5]))}" if delay["tasks"] else ""
+    return f"{delay['halt']} on {delay['host']}: {took}, in which it started {started}{names}"
+
+
 def who_signed(event: dict[str, Any]) -> str:
     key = f"key {event['key_name']}"
     return f"{event['by']} ({key})" if event["by"] else key
@@ -45,6 +52,7 @@ def _action(event: dict[str, Any]) -> str:
             terms = [
                 event["id"],
                 event["scope"] != "global" and event["scope"],
+                event["caller"] and f"of {event['caller']}",
                 event["expires_at"] and f"until {event['expires_at']}",
                 event["exempt"] and f"except {' '.join(event['exempt'])}",
                 f"{event['refusals']:,} refused",
@@ -61,6 +69,8 @@ def _action(event: dict[str, Any]) -> str:
         case "start" | "seal" as action:
             name = f" ({event['name']})" if event.get("name") else ""
             return f"{'started' if action == 'start' else 'sealed'} {event.get('session')}{name}"
+        case "prune":
+            return f"archived {event.get('session')}, to drop its refusals and activity"
         case "keep":
             return f"listed orders of {event.get('key')} for its retirement"
         case "join":
@@ -136,7 +146,7 @@ def _plot(refusals: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
     marks = list(_marks(timeline))[:_MAX_MARKS]
     times = [buckets[0][0], buckets[-1][0] + width, *(at for at, _ in marks)]
     start, end = min(times), max(times)
-    peak, floor = max(count for _, count in buckets), _HEIGHT - _BOTTOM
+    peak, floor = max(number for _, number in buckets), _HEIGHT - _BOTTOM
     scale = (_WIDTH - _LEFT - 20) / (end - start)
 
     def x_of(at: float) -> float:
@@ -147,12 +157,12 @@ def _plot(refusals: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
         f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{value:,}</text>'
         for y, value in ((floor, 0), (_TOP, peak))
     ]
-    for at, count in buckets:
-        height = max(1, (floor - _TOP) * count / peak)
+    for at, number in buckets:
+        height = max(1, (floor - _TOP) * number / peak)
         shapes.append(
             f'<rect x="{x_of(at)}" y="{floor - height:.1f}" height="{height:.1f}" '
             f'width="{max(width * scale - 1, 1):.1f}">'
-            f"<title>{count:,} from {_clock(at)}</title></rect>"
+            f"<title>{number:,} from {_clock(at)}</title></rect>"
         )
     shapes += [
         f'<line class="{event["event"]}" x1="{x_of(at)}" x2="{x_of(at)}" y1="8" y2="{floor}">'

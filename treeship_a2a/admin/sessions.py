@@ -7,6 +7,7 @@ from treeship_a2a.admin.terms import checked_text, operator_name
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.audit import context_terms
 from treeship_a2a.core.records import KEY, MAX_DIGESTS, SESSION, Record
+from treeship_a2a.core.state import pruned_by
 from treeship_a2a.core.text import parse_time, to_base64url, without_empty
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.ledger.base import Search
@@ -18,7 +19,7 @@ def list_sessions(workspace: Workspace) -> list[dict[str, Any]]:
     reader = workspace.reader
     reader.refresh()
     seals = _session_records(reader, "seal")
-    sessions = []
+    sessions, pruned = [], pruned_sessions(reader)
     for start in _session_records(reader, "start").values():
         seal = seals.get(start.session)
         sessions.append(
@@ -29,6 +30,7 @@ def list_sessions(workspace: Workspace) -> list[dict[str, Any]]:
                 "started_at": start.timestamp,
                 "sealed_at": seal.timestamp if seal else None,
                 "seal": seal.id if seal else None,
+                "pruned": start.session in pruned,
                 "first_seq": start.seq,
                 "records": (seal.seq if seal else reader.follower.tip.seq) - start.seq + 1,
             }
@@ -69,8 +71,16 @@ def find_seal(workspace: Workspace, session: str) -> Record:
         if session in (each["session"], each["name"]):
             if each["open"]:
                 raise OrderRejected(f"{each['session']} is still open: run `session close`")
+            if each["pruned"]:
+                raise OrderRejected(f"{each['session']} was pruned: its package is in the archive")
             return workspace.reader.book.orders[each["seal"]]
     raise InvalidInput(f"there is no session {session!r:.80}: see `session list`")
+
+
+def pruned_sessions(reader: Reader) -> dict[str, Record]:
+    """The record of each pruning, by the session's id."""
+    orders = (o for o in reader.book.orders.copy().values() if o.digest in reader.follower.held)
+    return {str(order.payload.get("session")): order for order in orders if pruned_by(order)}
 
 
 def seal_as_text(workspace: Workspace, seal: Record) -> str:

@@ -1,16 +1,49 @@
 """Checking what an operator asks to have signed."""
 
 import getpass
+import time
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from treeship_a2a.core.actors import parse_exemption
-from treeship_a2a.core.halts import SCOPES
+from treeship_a2a.core.actors import CONTEXT, ID_SCHEMES, parse_exemption, parse_target, uris_of
+from treeship_a2a.core.halts import SCOPES, Halt
 from treeship_a2a.core.text import LAST_TIME, clip, format_time, parse_duration, parse_time
 from treeship_a2a.errors import InvalidInput
 
 MAX_TEXT_LENGTH = 4000
 MAX_EXEMPTIONS = 1000
+_ID_HALT_LASTS = timedelta(days=1)
+
+
+def wanted_halt(
+    actor: str,
+    reason: str | None = None,
+    *,
+    expires_at: str | datetime | None = None,
+    duration: str | float | timedelta | None = None,
+    exempt_agents: Iterable[str] = (),
+    scope: str = "global",
+    halted_by: str | None = None,
+    caller: str | None = None,
+) -> Halt:
+    now, target = time.time(), parse_target(actor)
+    if caller and not target.startswith(CONTEXT):
+        raise InvalidInput(
+            "--caller says whose conversation it is, so it goes only with context://ID"
+        )
+    if target.startswith(ID_SCHEMES) and expires_at is None and duration is None:
+        duration = _ID_HALT_LASTS
+    return Halt(
+        id="",
+        actor=target,
+        issued_at=format_time(now, "seconds"),
+        reason=checked_text("reason", reason),
+        halted_by=operator_name(halted_by),
+        scope=checked_scope(scope),
+        expires_at=checked_expiry(expires_at, duration, now),
+        exempt=checked_exemptions(exempt_agents),
+        caller=parse_exemption(caller) if caller else None,
+    )
 
 
 def checked_text(name: str, text: str | None) -> str | None:
@@ -60,3 +93,12 @@ def operator_name(given: str | None) -> str:
         return checked_text("operator's name", given) or clip(getpass.getuser(), MAX_TEXT_LENGTH)
     except (KeyError, OSError):  # a container's user may have no name
         return "unknown"
+
+
+def actor_filter(text: str | None) -> str | None:
+    """A bare name finds its caller, as that stands for an agent too."""
+    return (
+        parse_target(text if text.strip() == "*" else uris_of(text)[0])
+        if text and text.strip()
+        else None
+    )

@@ -6,10 +6,12 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from io import BytesIO
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+from treeship_a2a.admin.outcome import Outcome, bare_outcome, outcome_of
+from treeship_a2a.admin.sessions import pruned_sessions
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.audit import Audit, Fault
 from treeship_a2a.core.ed25519 import KEY_SIZE, format_public_key
@@ -19,19 +21,19 @@ from treeship_a2a.core.receipts import MAX_COMMIT, VOUCHES, decode_receipt, veri
 from treeship_a2a.core.records import (
     BLOCKED,
     MAX_RECORD_BYTES,
+    ORDER_KINDS,
     SIGN1_TAG,
     Record,
     decode_record,
     read_records,
 )
-from treeship_a2a.core.state import UNCHAINED, OrderBook, is_unchained
+from treeship_a2a.core.state import UNCHAINED, OrderBook, is_unchained, pruned_by
 from treeship_a2a.core.stretches import Single, Stretch, examine
-from treeship_a2a.core.text import count, to_json
+from treeship_a2a.core.text import to_json
 from treeship_a2a.errors import InvalidRecord, WorkspaceError
 from treeship_a2a.ledger.base import Search
 from treeship_a2a.ledger.reader import Reader
 
-Outcome = dict[str, Any]
 #: Told how many records have been checked so far.
 Progress = Callable[[int], None]
 
@@ -42,10 +44,6 @@ _UNPINNED = "the signer is unproven: give the workspace's root public key with -
 _OTHER_ROOT = (
     "The file starts from another root key: it is not this workspace's, or the key given is not "
     "the `root` that `keys show` prints"
-)
-_LIMITS = (
-    "that work which passed no gate was stopped, or that a gate recorded every refusal; "
-    "times and operators' names are their signers' word"
 )
 
 
@@ -64,7 +62,7 @@ def verify_file(
     except InvalidRecord as error:
         if head and head[:1] != SIGN1_TAG:
             problem = f"the file is neither a package from `session close` nor a receipt: {error}"
-            return _verdict("receipt", root, Fault(problem))
+            return bare_outcome("receipt", root, Fault(problem))
     claimed = _claimed_root(head)
     audit = Audit(Keyring(root or claimed or bytes(KEY_SIZE)), is_package=True)
     fault = _run(audit, read_records(file, head), progress, every_signature)
@@ -72,7 +70,7 @@ def verify_file(
         fault = Fault(_UNPINNED)
     elif fault and root and claimed not in (root, None):
         fault.args = (f"{fault}. {_OTHER_ROOT}",)
-    outcome = _outcome("package", audit, fault)
+    outcome = outcome_of("package", audit, fault)
     if not fault:
         outcome["proven"].append(f"the seal closes {outcome['session']}: no record is missing")
         outcome["unproven"].append("that no key was retired after the seal")
@@ -89,10 +87,14 @@ def verify_ledger(
 ) -> Outcome:
     """Verify the whole ledger, and that it still holds the receipts or seals in `kept`."""
     reader = workspace.reader
-    audit = Audit(Keyring(root or reader.config.root, reader.config.workspace_id), is_package=False)
-    fault = _run(
-        audit, (row.record for row in reader.ledger.rows(Search())), progress, every_signature
-    )
+    while True:
+        pruned = _pruned(reader)
+        keyring = Keyring(root or reader.config.root, reader.config.workspace_id)
+        spans = sorted(map(pruned_by, pruned.values()), key=lambda span: span.start)
+        audit = Audit(keyring, is_package=False, pruned=spans)
+        fault = _run(audit, _records_of(reader, spans), progress, every_signature)
+        if not fault or _pruned(reader) == pruned:  # or rows were dropped from under us
+            break
     witnesses = []
     if not fault:
         try:
@@ -100,8 +102,15 @@ def verify_ledger(
             witnesses = [_check_holds(reader, file) for file in kept]
         except Fault as error:
             fault = error
-    outcome = _outcome("ledger", audit, fault)
+    outcome = outcome_of("ledger", audit, fault) | {"pruned": [*pruned]}
     if not fault:
+        if pruned:
+            names = ", ".join([*pruned][-10:]) + " and earlier ones" * (len(pruned) > 10)
+            outcome["proven"][2] += ", but where refusals and activity were pruned"
+            outcome["unproven"].insert(
+                0,
+                f"the refusals and activity of {names}, which were pruned (--archive checks them)",
+            )
         outcome["proven"] += [f"it holds record {each.seq} ({each.id})" for each in witnesses]
         outcome["unproven"] += [
             f"the place of the halt {each.id}, which stands and has yet to join the chain, as "
@@ -114,6 +123,22 @@ def verify_ledger(
             "receipt or seal kept elsewhere can show a lost tail (--against)"
         )
     return outcome
+
+
+def _pruned(reader: Reader) -> dict[str, Record]:
+    with suppress(WorkspaceError):  # the audit says what is wrong
+        reader.read_ledger()
+    return pruned_sessions(reader)
+
+
+def _records_of(reader: Reader, pruned: list[range]) -> Iterator[bytes]:
+    """Without what was pruned, even if some of that has yet to be dropped."""
+    searches, after = [], -1
+    for span in pruned:
+        searches += [Search(after, span.start), Search(span.start - 1, span.stop, [*ORDER_KINDS])]
+        after = span.stop - 1
+    for search in (*searches, Search(after)):
+        yield from (row.record for row in reader.ledger.rows(search))
 
 
 def _run(
@@ -226,6 +251,8 @@ def _check_holds(reader: Reader, file: BinaryIO) -> Record:
     except InvalidRecord as error:
         raise Fault(f"the kept receipt or seal does not verify: {error}") from None
     rows = reader.ledger.page(Search(after_seq=record.seq - 1, before_seq=record.seq + 1), 1)
+    if not rows and any(record.seq in pruned_by(each) for each in pruned_sessions(reader).values()):
+        raise Fault("its session was pruned: look for it in the archive", record.seq, record.id)
     if not rows or decode_record(rows[0].record).id != record.id:
         raise Fault("the ledger has lost it: its tail was cut or rewritten", record.seq, record.id)
     return record
@@ -233,12 +260,12 @@ def _check_holds(reader: Reader, file: BinaryIO) -> Record:
 
 def _verify_one(data: bytes, root: bytes | None) -> Outcome:
     if root is None:
-        return _verdict("receipt", root, Fault(_UNPINNED))
+        return bare_outcome("receipt", root, Fault(_UNPINNED))
     try:
         receipt = verify_receipt(data, format_public_key(root))
     except InvalidRecord as error:
-        return _verdict("receipt", root, Fault(str(error)))
-    outcome = _verdict("receipt", root, None)
+        return bare_outcome("receipt", root, Fault(str(error)))
+    outcome = bare_outcome("receipt", root, None)
     outcome["proven"].append(f"{receipt.kid}, enrolled under this root, signed the refusal")
     outcome["unproven"] += [
         "key retirement is unchecked: a receipt alone cannot show that its key was never retired",
@@ -249,55 +276,3 @@ def _verify_one(data: bytes, root: bytes | None) -> Outcome:
     fields = ("id", "seq", "kind", "timestamp", "session", "kid", "payload", "meta")
     shown = {name: to_json(getattr(receipt, name)) for name in fields}
     return {**outcome, "records": 1, "session": receipt.session, "receipt": shown}
-
-
-def _verdict(subject: str, root: bytes | None, fault: Fault | None) -> Outcome:
-    return {
-        "ok": fault is None,
-        "subject": subject,
-        "root": format_public_key(root) if root else None,
-        "fault": fault and {"problem": str(fault), "seq": fault.seq, "record": fault.record},
-        "proven": [],
-        "unproven": [],
-    }
-
-
-def _outcome(subject: str, audit: Audit, fault: Fault | None) -> Outcome:
-    findings = audit.findings
-    outcome = _verdict(subject, audit.book.keyring.root, fault)
-    if fault is None:
-        checked = f"{audit.records - findings.vouched} signatures were checked"
-        vouched = f"they vouch for every byte of the other {count(findings.vouched, 'refusal')}"
-        outcome["proven"] = [
-            f"all {audit.records} records are signed under this root, by keys with the right",
-            f"{checked}, and {vouched}" if findings.vouched else checked,
-            "each record chains onto the one before, with no gap",
-            "each refusal under a ledger halt cites one that covered it, as its gate knew then",
-        ]
-        outcome["unproven"] = [*_caveats(audit), _LIMITS]
-    session = audit.start.session if audit.start else None
-    signatures = {"checked": audit.records - findings.vouched, "vouched_for": findings.vouched}
-    totals = {"records": audit.records, "signatures": signatures, "session": session}
-    return {**outcome, **totals, **findings.to_json()}
-
-
-def _caveats(audit: Audit) -> Iterator[str]:
-    findings = audit.findings
-    if findings.vouched:
-        yield "that each refusal which was vouched for also verifies alone (--every-signature)"
-    for source, number in findings.attested.items():
-        refusals = count(number, "refusal")
-        yield f"the halt behind {refusals}: it is from {source}, attested by the gate alone"
-    if findings.summarised:
-        yield f"{count(findings.summarised, 'refusal')} with no receipt, known only as a count"
-    if findings.ignored_cancellations:
-        tasks = count(findings.ignored_cancellations, "task")
-        yield f"that {tasks} stopped, where the receipt names survivors or the work finished first"
-    if findings.unaccounted:
-        yield f"that the threads and subprocesses of {count(findings.unaccounted, 'task')} ended"
-    for what, number in findings.not_understood.items():
-        yield f"the meaning of {count(number, 'record')}, chained and signed: {what}"
-    for recovery in audit.recoveries:
-        yield f"what was lost before record {recovery.seq}: the ledger had been rolled back"
-    if audit.seal and audit.seal.payload.get("written_off"):
-        yield f"what the orders said that the seal at record {audit.seal.seq} wrote off"

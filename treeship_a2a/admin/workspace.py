@@ -8,26 +8,24 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from shlex import quote
 from typing import NamedTuple
 
+from treeship_a2a.admin.advice import how_to_end, nothing_to_lift
 from treeship_a2a.admin.confirmation import BRIEF_WAIT, await_gates
+from treeship_a2a.admin.tasks import owner_of
 from treeship_a2a.admin.terms import (
     MAX_TEXT_LENGTH,
-    checked_exemptions,
-    checked_expiry,
-    checked_scope,
     checked_text,
     operator_name,
+    wanted_halt,
 )
 from treeship_a2a.core.actors import EVERYONE, parse_target
 from treeship_a2a.core.ed25519 import format_public_key
-from treeship_a2a.core.halts import LEDGER, Halt, HaltSet, halt_from_record
+from treeship_a2a.core.halts import Halt, HaltSet, halt_from_record
 from treeship_a2a.core.records import HALT, Record
 from treeship_a2a.core.state import UNCHAINED, is_unchained
 from treeship_a2a.core.text import (
     clip,
-    count,
     format_expiry,
     format_time,
     without_empty,
@@ -47,7 +45,6 @@ from treeship_a2a.ledger.writer import Writer
 from treeship_a2a.settings import Location, PathArgument, locate, surroundings
 from treeship_a2a.sources import demerzel as demerzel_marker
 from treeship_a2a.sources.demerzel import DEMERZEL
-from treeship_a2a.sources.treeship import TREESHIP
 
 logger = logging.getLogger("treeship_a2a")
 
@@ -121,25 +118,27 @@ class Workspace:
         issue_ref: str | None = None,
         incident_url: str | None = None,
         demerzel: bool = False,
+        caller: str | None = None,
         timeout: float = BRIEF_WAIT,
     ) -> Halt:
-        """Halt an actor URI, a prefix like `agent://acme/*`, or `*`.
+        """Halt an actor URI, a prefix like `agent://acme/*`, `*`, `task://ID` or `context://ID`.
 
         On PostgreSQL it waits up to `timeout` seconds for the gates to confirm.
         Raises InvalidInput for bad terms, and OrderRejected if the key may not halt or a halt
         of that actor already reaches as far.
         """
-        now = time.time()
-        wanted = Halt(
-            id="",
-            actor=parse_target(actor),
-            issued_at=format_time(now, "seconds"),
-            reason=checked_text("reason", reason),
-            halted_by=operator_name(halted_by),
-            scope=checked_scope(scope),
-            expires_at=checked_expiry(expires_at, duration, now),
-            exempt=checked_exemptions(exempt_agents),
+        wanted = wanted_halt(
+            actor,
+            reason,
+            expires_at=expires_at,
+            duration=duration,
+            exempt_agents=exempt_agents,
+            scope=scope,
+            halted_by=halted_by,
+            caller=caller,
         )
+        if wanted.names_an_id:
+            wanted = wanted._replace(caller=owner_of(self.reader, wanted))
         links = {
             "issue_ref": checked_text("issue reference", issue_ref),
             "incident_url": checked_text("incident URL", incident_url),
@@ -195,7 +194,7 @@ class Workspace:
         remaining = halts.covering(target, time.time())
         if not lifts and not archived:
             standing = len(halts.standing(time.time()))
-            raise OrderRejected(_nothing_to_lift(target, remaining, standing))
+            raise OrderRejected(nothing_to_lift(target, remaining, standing))
         if lifts:
             self._await_remote_gates(lifts[-1], timeout)
         return Lifted(target, lifts, remaining, archived)
@@ -253,6 +252,7 @@ class Workspace:
             "expires_at": format_expiry(wanted.expires_at),
             "exempt": sorted(wanted.exempt),
             "by": wanted.halted_by,
+            "caller": wanted.caller,
             **links,
         }
         terms = without_empty(payload), without_empty(meta)
@@ -312,23 +312,3 @@ class Workspace:
     def _await_remote_gates(self, order: Record, timeout: float) -> None:
         if self.reader.ledger.remote and timeout:
             await_gates(self.reader, order, timeout)
-
-
-def how_to_end(halt: Halt) -> str:
-    """What an operator must do to end this halt."""
-    if halt.source == TREESHIP:
-        return (
-            f"it is Treeship's: lift it there with `treeship halt --lift {quote(halt.actor)}`, or "
-            f"set it aside for this workspace with `treeship-a2a lift {halt.id}`"
-        )
-    if halt.source == LEDGER:
-        return halt.warning or f"run `treeship-a2a halt --lift {quote(halt.actor)}`"
-    return "run `treeship-a2a resume`" if halt.source == DEMERZEL else f"remove {halt.path}"
-
-
-def _nothing_to_lift(target: str, covering: list[Halt], standing: int) -> str:
-    if not covering:
-        elsewhere = f"; `halt list` shows {count(standing, 'halt')} of others" if standing else ""
-        return f"{target} is not halted{elsewhere}"
-    others = "; ".join(f"{h.id} on {h.actor} ({how_to_end(h)})" for h in covering)
-    return f"{target} is not halted by an order that this can lift, but is covered by {others}"

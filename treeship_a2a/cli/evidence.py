@@ -4,22 +4,25 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
+from treeship_a2a.admin import archive as archiving
 from treeship_a2a.admin import sessions as admin
-from treeship_a2a.admin.report import describe_event, headline, render_report
+from treeship_a2a.admin.outcome import Outcome
+from treeship_a2a.admin.report import describe_delay, describe_event, headline, render_report
 from treeship_a2a.admin.setup import pinned_root
-from treeship_a2a.admin.verify import Outcome, Progress, verify_file, verify_ledger
+from treeship_a2a.admin.verify import verify_file, verify_ledger
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked, shared_options
 from treeship_a2a.core.ed25519 import parse_public_key
 from treeship_a2a.core.records import Record
-from treeship_a2a.core.text import count
+from treeship_a2a.core.text import count, parse_duration
 from treeship_a2a.errors import InvalidInput
 from treeship_a2a.files import new_file
 
@@ -59,7 +62,7 @@ def list_(invocation: Invocation) -> None:
     """List the sessions, oldest first."""
     sessions = admin.list_sessions(invocation.open())
     lines = (
-        f"{each['session']}  {each['started_at']}  {'open' if each['open'] else 'sealed':<6}  "
+        f"{each['session']}  {each['started_at']}  {_state_of(each):<6}  "
         f"{count(each['records'], 'record'):>18}  {each['name'] or ''}"
         for each in sessions
     )
@@ -108,10 +111,41 @@ def export(invocation: Invocation, name: str, out: Path, force: bool) -> None:
     _report_package(invocation, "session exported", workspace, seal, out)
 
 
+@session.command()
+@click.option("--older-than", required=True, metavar="DURATION", help="Say 90d, or 0s for all.")
+@click.option(
+    "--archive",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="DIR",
+    help="Where the packages go.",
+)
+@invoked
+def prune(invocation: Invocation, older_than: str, archive: Path) -> None:
+    """Archive the sessions sealed that long ago, then drop their refusals and activity.
+
+    Orders and keys stay. It is safe while gates run, and to repeat after it was cut short.
+    """
+    age = parse_duration(older_than)
+    with _progress() as progress:
+        result = archiving.prune(invocation.open(signing=True), age, archive.absolute(), progress)
+    lines = [
+        f"  {each['package']}  {count(each['records'], 'record')}" for each in result["pruned"]
+    ]
+    none = "nothing to prune: only a sealed session can be, and `session start` seals the open one"
+    invocation.report(result, [f"pruned {count(len(lines), 'session')}" if lines else none, *lines])
+
+
 @click.command()
 @click.argument("file", required=False)
 @_key_option
 @_every_option
+@click.option(
+    "--archive",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Also check the pruned sessions' packages.",
+)
 @click.option(
     "--against",
     multiple=True,
@@ -120,16 +154,25 @@ def export(invocation: Invocation, name: str, out: Path, force: bool) -> None:
 )
 @invoked
 def verify(
-    invocation: Invocation, file: str | None, key: str | None, against: list[str], every: bool
+    invocation: Invocation,
+    file: str | None,
+    key: str | None,
+    against: list[str],
+    every: bool,
+    archive: Path | None,
 ) -> None:
     """Check the signatures, and every link and right.
 
     FILE is a package or a receipt (or the receipt's text, or - for stdin), and needs only --key.
     Without FILE, checks the workspace's whole ledger.
     """
-    if file and against:
-        raise click.UsageError("--against tests the ledger, so it goes without FILE")
+    if file and (against or archive):
+        raise click.UsageError("--against and --archive test the ledger, so they go without FILE")
     outcome = _verify(invocation, file, key, against, every)
+    if archive and outcome["ok"]:
+        with _progress() as progress, closing(invocation.open()) as workspace:
+            workspace.reader.refresh()
+            archiving.check_archive(workspace, outcome, archive, progress)
     invocation.report(outcome, _outcome_lines(outcome))
     sys.exit(0 if outcome["ok"] else FAILED)
 
@@ -154,6 +197,10 @@ def report(
     sys.exit(0 if outcome["ok"] else FAILED)
 
 
+def _state_of(session: dict[str, Any]) -> str:
+    return "open" if session["open"] else "pruned" if session["pruned"] else "sealed"
+
+
 def _report_package(
     invocation: Invocation, heading: str, workspace: Workspace, seal: Record, out: Path
 ) -> None:
@@ -172,7 +219,7 @@ def _verify(
 ) -> Outcome:
     root = parse_public_key(key) if key is not None else None
     with ExitStack() as stack:
-        progress = stack.enter_context(_progress())
+        progress = partial(stack.enter_context(_progress()), "checked")
         if file is None:
             workspace = invocation.open()
             files = [stack.enter_context(_opened(name)) for name in kept]
@@ -196,17 +243,19 @@ def _opened(name: str) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _progress() -> Iterator[Progress]:
+def _progress() -> Iterator[archiving.Progress]:
     """Count records on stderr once the work has taken a while: in place on a terminal."""
     on_terminal = sys.stderr.isatty()
     due = time.monotonic() + 1
 
-    def show(records: int) -> None:
+    def show(done: str, records: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + (0.2 if on_terminal else 5)
             click.echo(
-                f"checked {records:,} records" + "\r" * on_terminal, err=True, nl=not on_terminal
+                f"{done} {records:,} records" + "\x1b[K\r" * on_terminal,
+                err=True,
+                nl=not on_terminal,
             )
 
     yield show
@@ -232,6 +281,9 @@ def _outcome_lines(outcome: dict[str, Any]) -> Iterator[str]:
     if stages := outcome.get("refusals", {}).get("by_stage"):
         by_stage = ", ".join(f"{number:,} at {stage}" for stage, number in stages.items())
         yield from ("", f"{count(outcome['refusals']['total'], 'refusal')}: {by_stage}")
+    if delays := outcome.get("activity", {}).get("delays"):
+        yield from ("", "from each halt until a gate had applied it")
+        yield from (f"  {describe_delay(each)}" for each in delays)
     for heading, name in (("proven", "proven"), ("not proven", "unproven")):
         if outcome[name]:
             yield from ("", heading, *(f"  - {claim}" for claim in outcome[name]))

@@ -7,7 +7,7 @@ import click
 
 from treeship_a2a.admin.confirmation import BRIEF_WAIT
 from treeship_a2a.admin.fleet import Report, forget_gates
-from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
+from treeship_a2a.admin.status import dry_run, give_halt, give_lift, list_halts, read_status
 from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked, shared_options
 from treeship_a2a.cli.status_text import (
     doubt,
@@ -16,6 +16,7 @@ from treeship_a2a.cli.status_text import (
     listing_lines,
     status_lines,
 )
+from treeship_a2a.cli.tasks import dry_run_lines
 from treeship_a2a.core.actors import EVERYONE
 from treeship_a2a.core.halts import SCOPES
 from treeship_a2a.core.text import count
@@ -69,12 +70,14 @@ def _wait_options(function: Command) -> Command:
 @click.option("--issue-ref", metavar="REF", help="A ticket to sign into the order.")
 @click.option("--incident-url", metavar="URL", help="A link to sign into the order.")
 @click.option("--demerzel", is_flag=True, help="With '*', also write ~/.demerzel/HALT-ALL.")
+@click.option("--caller", metavar="ACTOR", help="With context://ID, whose conversation it is.")
+@click.option("--dry-run", is_flag=True, help="Show what it would hit, and give no order.")
 @_wait_options
 @invoked
 def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options: Any) -> None:
     """Halt an actor, lift its halt, or list the halts.
 
-    ACTOR is a URI, a prefix or '*'. Quote the star.
+    ACTOR is a URI, a prefix, '*', task://ID or context://ID. Quote the star.
 
     \b
       treeship-a2a halt agent://crawler --reason "off-task network calls"
@@ -183,6 +186,10 @@ def _one_actor(words: tuple[str, ...]) -> str:
 
 def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: Any) -> None:
     exempt = [name for word in terms.pop("exempt_agents", ()) for name in word.split(",") if name]
+    if terms.pop("dry_run", False):
+        result = dry_run(invocation.open(), actor, exempt_agents=exempt, **terms)
+        invocation.report(result, dry_run_lines(result))
+        return
     try:
         workspace = invocation.open(signing=True)
         result = give_halt(
@@ -197,6 +204,7 @@ def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: An
         check = ". See `halt list`, or give it again" * isinstance(error, OutcomeUnknown)
         raise WorkspaceError(f"{error}{check}. {stop_all}") from None
     lines = ["actor halted", *halt_fields(result), *fields(workspace=result["workspace"])]
+    lines[:0] = filter(None, [result["notice"]])
     lines += fields(demerzel=marker_path() if terms.get("demerzel") else None)
     _finish(invocation, result, lines, required=waiting["required"])
 

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from treeship_a2a.cli import console, enforcement, evidence, halts, keys, records
+from treeship_a2a.cli import console, enforcement, evidence, halts, keys, records, tasks
 from treeship_a2a.cli.common import shared_options
 
 
@@ -26,7 +26,7 @@ def command(**_: object) -> None:
 
 for each in (
     *(halts.halt, halts.lift, halts.resume, halts.status, halts.gates, keys.init, keys.keys),
-    *(records.log, records.show),
+    *(tasks.tasks, records.log, records.show),
     *(evidence.session, evidence.verify, evidence.report, console.console, console.tokens),
     *(enforcement.check, enforcement.hook, enforcement.drill),
 ):

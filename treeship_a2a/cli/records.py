@@ -9,10 +9,10 @@ import click
 from treeship_a2a.admin.history import inspect_record, read_log, time_bound
 from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked
 from treeship_a2a.core.actors import uris_of
-from treeship_a2a.core.records import BLOCKED, ORDER_KINDS
+from treeship_a2a.core.records import ACTIVITY, BLOCKED, ORDER_KINDS
 from treeship_a2a.core.text import printable
 
-_KINDS = sorted({BLOCKED, *ORDER_KINDS})
+_KINDS = sorted({ACTIVITY, BLOCKED, *ORDER_KINDS})
 
 
 @click.command()
@@ -23,7 +23,7 @@ _KINDS = sorted({BLOCKED, *ORDER_KINDS})
     multiple=True,
     type=click.Choice([*_KINDS, *(kind.removesuffix(".v1") for kind in _KINDS)]),
     metavar="KIND",
-    help=f"One of {', '.join(_KINDS)}. Repeatable.",
+    help=f"One of {', '.join(_KINDS)}. Repeatable. Default: all but activity.",
 )
 @click.option("--actor", help="A URI, or a prefix like 'agent://acme/*'.")
 @click.option("--since", metavar="TIME", help="A time with its zone, or so long ago, as 2h.")
@@ -38,6 +38,7 @@ def log(invocation: Invocation, following: bool, **filters: Any) -> None:
         after_seq=filters["after_seq"],
         kinds=[kind.removesuffix(".v1") + ".v1" for kind in filters["kinds"]],
         actor=filters["actor"] if filters["actor"] in ("*", None) else _as_uri(filters["actor"]),
+        skips_activity=not filters["kinds"],
         since=time_bound(filters["since"]),
         until=time_bound(filters["until"]),
     )
@@ -78,6 +79,8 @@ def _summary(record: dict[str, Any]) -> str:
     if record["kind"] == BLOCKED:
         times = f" {meta['count']} times" if "count" in meta else ""
         what = f"refused {payload.get('actor')}{times} at {meta.get('stage')}"
+    elif record["kind"] == ACTIVITY:
+        what = f"batch {payload.get('number')} of {payload.get('host')}: see `tasks --since`"
     else:
         words = [
             payload.get("action"),

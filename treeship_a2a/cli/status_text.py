@@ -13,6 +13,7 @@ _SURVIVORS_SHOWN = 50
 def halt_fields(row: Report) -> list[str]:
     return fields(
         actor=row["actor"],
+        caller=row["caller"],
         halt=row["halt"],
         source=row["source"] + ("" if row["signed"] else " (unsigned)"),
         path=row["path"],
@@ -95,13 +96,19 @@ def status_lines(state: Report) -> Iterator[str]:
         ]
         agents = " ".join(sorted({point["agent"] for point in gate["points"]} - {None})) or "-"
         yield f"  {gate['host']} pid {gate['pid']} {agents}: {', '.join(facts)}"
-        for label, cause in (("outage", gate["outage"]), ("no receipts", gate["receipts_failing"])):
-            if cause:
+        troubles = {
+            "outage": "outage",
+            "no receipts": "receipts_failing",
+            "no activity log": "activity_failing",
+        }
+        for label, name in troubles.items():
+            if cause := gate[name]:
                 yield f"    {label}: {cause}"
     for gate in state["vanished"]:
         yield f"  {gate['host']} pid {gate['pid']}: {_fate_of(gate)}"
     yield from _survivor_lines(state["survivors"])
     if state["callers"]:
-        yield from ("", "recent callers")
+        yield from ("", "recent callers, with their tasks running and started in the last minute")
     for caller in state["callers"]:
-        yield f"  {caller['last_seen']}  {caller['trust']:<13}  {caller['actor']}"
+        counts = f"{caller['running']:>6,} {caller['last_minute']:>7,}"
+        yield f"  {counts}  {caller['last_seen']}  {caller['trust']:<13}  {caller['actor']}"

@@ -8,12 +8,14 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from treeship_a2a.admin.confirmation import BRIEF_WAIT
-from treeship_a2a.admin.history import inspect_record, latest_refusals
+from treeship_a2a.admin.history import inspect_record, latest_refusals, time_bound
 from treeship_a2a.admin.keys import own_key
-from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
+from treeship_a2a.admin.status import dry_run, give_halt, give_lift, list_halts, read_status
+from treeship_a2a.admin.tasks import list_tasks
+from treeship_a2a.admin.terms import actor_filter
 from treeship_a2a.admin.tokens import Token
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.errors import InvalidInput, TreeshipError
+from treeship_a2a.errors import InvalidInput, NoRight, TreeshipError
 
 Document = dict[str, Any]
 
@@ -35,6 +37,15 @@ class HaltOrder(LiftOrder):
     scope: Literal["global", "loops-and-batch", "loops-only"] = "global"
     issue_ref: str | None = None
     incident_url: str | None = None
+    caller: str | None = Field(None, description="With context://ID, whose conversation it is.")
+    dry_run: bool = Field(False, description="Only show what it would hit. Needs `view` too.")
+
+
+class TaskQuery(Terms):
+    actor: str | None = Field(None, max_length=1024, description="A URI or a prefix.")
+    since: str | None = Field(None, description="Also what ran: a time, or so long ago, as 2h.")
+    until: str | None = None
+    limit: int = Field(1000, ge=1, le=100_000, description="The latest so many.")
 
 
 class ReceiptQuery(Terms):
@@ -68,6 +79,10 @@ class Operation(NamedTuple):
 def _halt(call: Call) -> Document:
     terms = call.terms.model_dump()
     by, actor = _signed_name(call.token), terms.pop("actor")
+    if terms.pop("dry_run"):
+        if "view" not in call.token.rights:
+            raise NoRight("a dry run shows tasks, so it needs a token with the right to view")
+        return dry_run(call.workspace, actor, **terms)
     return _visible(call, give_halt(call.workspace, actor, BRIEF_WAIT, 0, halted_by=by, **terms))
 
 
@@ -96,6 +111,14 @@ def _visible(call: Call, result: Document) -> Document:
 def _gates(call: Call) -> Document:
     status = read_status(call.workspace)
     return {name: status[name] for name in ("gates", "vanished", "survivors", "callers", "outage")}
+
+
+def _tasks(call: Call) -> Document:
+    query = call.terms
+    bounds = time_bound(query.since), time_bound(query.until)
+    listing = list_tasks(call.workspace.reader, actor_filter(query.actor), *bounds)
+    is_cut = listing["cut"] or len(listing["tasks"]) > query.limit
+    return {**listing, "tasks": listing["tasks"][-query.limit :], "cut": is_cut}
 
 
 def _receipts(call: Call) -> Document:
@@ -134,6 +157,7 @@ OPERATIONS = (
         lambda call: list_halts(call.workspace, tidy=False),
     ),
     Operation("GET", "/api/gates", "view", "Live and vanished gates, and recent callers", _gates),
+    Operation("GET", "/api/tasks", "view", "What runs now, or what ran", _tasks, TaskQuery),
     Operation("GET", "/api/receipts", "view", "Refusals, newest first", _receipts, ReceiptQuery),
     Operation("GET", "/api/receipts/{id}", "view", "One record, and if it verifies", _receipt),
     Operation("GET", "/api/events", "view", "Server-sent `status` and `refusals` events", None),

@@ -1,12 +1,16 @@
 """Actor URIs, what a halt may name, and the actors that one request stands for."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from treeship_a2a.errors import InvalidInput
 
 EVERYONE = "*"
 ANONYMOUS = "unknown://anonymous"
+#: What a halt of one task, and of one conversation, begins with.
+TASK, CONTEXT = ID_SCHEMES = "task://", "context://"
+MAX_ID_LENGTH = 256
 MAX_TARGET_LENGTH = 1024
 #: Longer than any target, so a name cut to this length still falls under the same halts.
 MAX_RECORDED_LENGTH = 4 * MAX_TARGET_LENGTH
@@ -18,6 +22,50 @@ class Actors(NamedTuple):
     caller: tuple[str, ...] = ()
     claimed: tuple[str, ...] = ()
     service: tuple[str, ...] = ()
+
+
+#: A task's id and its context's.
+Ids = tuple[str | None, str | None]
+
+
+def id_key(target: str, owner: str | None = None) -> str:
+    """How a task or a conversation is matched, and named in a header. Clients choose the ids of
+    conversations, so one of those can also name the caller that it belongs to.
+    """
+    from urllib.parse import quote  # slow to import for the hook
+
+    scheme, _, name = target.partition("://")
+    key = f"{scheme}://{quote(name[:MAX_ID_LENGTH], safe='', errors='replace')}"
+    return f"{key}?caller={quote(caller_key(owner), safe='', errors='replace')}" if owner else key
+
+
+def caller_key(actor: str) -> str:
+    """One spelling for both URIs of a bare name."""
+    return canonical(actor[:MAX_RECORDED_LENGTH]).removeprefix("agent://").removeprefix("human://")
+
+
+def split_claims(actors: Actors) -> tuple[Actors, tuple[str, ...]]:
+    """Set apart the claimed keys of the tasks and conversations that a request was delegated by."""
+    keys = tuple(claim for claim in actors.claimed if claim.startswith(ID_SCHEMES))
+    if keys:
+        actors = actors._replace(claimed=tuple(each for each in actors.claimed if each not in keys))
+    return actors, keys
+
+
+def parent_among(keys: Sequence[str]) -> str | None:
+    """The id of the task that delegated last."""
+    from urllib.parse import unquote
+
+    tasks = [key.removeprefix(TASK) for key in keys if key.startswith(TASK)]
+    return unquote(tasks[-1])[:MAX_ID_LENGTH] if tasks else None
+
+
+def acted_for(actors: Actors) -> list[str]:
+    """The claims, with each actor once, and none that is the caller's own name."""
+    own = {*map(caller_key, actors.caller)}
+    distinct = {caller_key(claim): None for claim in actors.claimed}
+    first = {caller_key(claim): claim for claim in reversed(actors.claimed)}
+    return [first[key] for key in distinct if key not in own and not key.startswith(ID_SCHEMES)]
 
 
 def canonical(actor: str) -> str:
@@ -46,6 +94,9 @@ def parse_target(text: str) -> str:
         raise InvalidInput(f"an actor has at most {MAX_TARGET_LENGTH} characters")
     if not target.isprintable():
         raise InvalidInput(f"the actor {target!r} holds a control or invisible character")
+    scheme, _, name = target.partition("://")
+    if f"{scheme.lower()}://" in ID_SCHEMES and name:
+        return f"{scheme.lower()}://{name}"
     if "://" not in target:
         name = re.sub(r"^(agent|human):/?", "", target) or "NAME"
         raise InvalidInput(

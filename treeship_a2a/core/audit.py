@@ -1,13 +1,16 @@
 """The audit of a whole ledger or one sealed session, record by record."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
-from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.activity_audit import ActivityAudit
+from treeship_a2a.core.actors import ID_SCHEMES, Actors, id_key
 from treeship_a2a.core.findings import Findings
 from treeship_a2a.core.halts import LEDGER, HaltSet
 from treeship_a2a.core.keys import Keyring
 from treeship_a2a.core.records import (
+    ACTIVITY,
     BLOCKED,
     HALT,
     KEY,
@@ -42,8 +45,13 @@ class Fault(Exception):
 class Audit:
     """Feed it every record in order, then call `finish`. Both raise Fault."""
 
-    def __init__(self, keyring: Keyring, *, is_package: bool) -> None:
+    def __init__(self, keyring: Keyring, *, is_package: bool, pruned: Sequence[range] = ()) -> None:
+        """Of the `pruned` positions, it is to be fed the orders alone."""
         self.book = OrderBook(keyring)
+        self.activity = ActivityAudit(self.book)
+        self._pruned = pruned
+        if is_package:
+            self.activity.note_break()
         self.findings = Findings()
         self.records = 0
         self.last: Record | None = None
@@ -103,6 +111,9 @@ class Audit:
             self._link(record)
             self.last = record
         self.records += 1
+        if record.kind == ACTIVITY and not record.crit:
+            self.activity.take(record)
+            return
         if record.kind not in ORDER_KINDS:
             self.findings.note_unknown(f"the unknown kind {record.kind}")
             return
@@ -112,9 +123,11 @@ class Audit:
             raise Fault(str(error), record.seq, record.id) from None
         self.findings.note_order(self.book, record, signer, origin)
         for order in recovered:
+            self.activity.note_order(order, record.seq, is_chained=False)
             self._positions[order.id] = record.seq
             how = "joined" if is_unchained(order) else "recovered"
             self.findings.note_order(self.book, order, self.book.keyring.keys[order.kid], how)
+        self.activity.note_order(record, record.seq, is_chained=origin == "chain")
         if self.book.voided:
             forged = self.book.voided[0]
             raise Fault(f"the retirement {record.id} disowns it", forged.seq, forged.id)
@@ -129,6 +142,9 @@ class Audit:
         """Check that `record` is the very next one."""
         last, is_start = self.last, record.kind == SESSION and record.action == "start"
         problem = None
+        if last and record.seq > last.seq + 1 and self._is_pruned(last, record):
+            self.activity.note_break()
+            last = last._replace(seq=record.seq - 1, digest=record.parent or b"")
         if last is None and self._is_package:
             problem = None if is_start else "the session's first record is missing before it"
         elif last is not None and last is self.seal and self._is_package:
@@ -147,6 +163,9 @@ class Audit:
             problem = "it names another session than the open one"
         if problem:
             raise Fault(problem, record.seq, record.id)
+
+    def _is_pruned(self, last: Record, record: Record) -> bool:
+        return any(last.seq in each and record.seq in each for each in self._pruned)
 
     def _take_session(self, record: Record) -> None:
         if record.action == "start":
@@ -212,7 +231,7 @@ class Audit:
         if lift and self._positions.get(lift.id, lift.seq) <= applied:
             raise InvalidRecord(f"its gate had applied {lift.id}, the lift of the halt it cites")
         if halt.id not in self._alone:
-            self._alone[halt.id] = HaltSet([halt])
+            self._alone[halt.id] = HaltSet([halt._replace(caller=None)])
         if not self._alone[halt.id].match(_actors_of(case), case.work or "task", 0):
             raise InvalidRecord(f"it cites {halt.id}, which did not cover {case.actor:.200}")
         if halt.expires_at is not None and halt.has_expired(parse_time(latest[0])):
@@ -221,6 +240,8 @@ class Audit:
 
 def _actors_of(case: Case) -> Actors:
     caller, service = ((str(name),) if name else () for name in (case.caller, case.service))
+    if case.actor.startswith(ID_SCHEMES):
+        return Actors(caller, (id_key(case.actor),), service)
     if case.trust == "authenticated":
         return Actors((case.actor,), (), service)
     return Actors(caller, (case.actor,), service)

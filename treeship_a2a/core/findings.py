@@ -62,6 +62,8 @@ class Findings:
             event |= {name: payload.get(name) for name in ("name", "rights")}
         else:
             event |= {"session": order.session, "name": payload.get("name")}
+            if order.action == "prune":
+                event["session"] = payload.get("session")
             if is_recovery(order) and not tells_of_loss(order):
                 event["event"] = "join"
         self.timeline.append(to_json(event))

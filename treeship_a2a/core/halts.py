@@ -4,7 +4,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, Actors, canonical
+from treeship_a2a.core.actors import (
+    ANONYMOUS,
+    CONTEXT,
+    EVERYONE,
+    ID_SCHEMES,
+    TASK,
+    Actors,
+    Ids,
+    canonical,
+    id_key,
+    split_claims,
+)
 from treeship_a2a.core.records import Record
 from treeship_a2a.core.text import format_expiry, is_list_of, parse_time, text_or_none
 from treeship_a2a.errors import InvalidInput
@@ -18,7 +29,9 @@ SCOPES = {
 WORK_KINDS = ("loop", "batch", "task")
 LEDGER = "ledger"
 #: The `meta` keys of a halt or lift that this version understands.
-KNOWN_META = frozenset({"scope", "expires_at", "exempt", "by", "issue_ref", "incident_url"})
+KNOWN_META = frozenset(
+    {"scope", "expires_at", "exempt", "by", "issue_ref", "incident_url", "caller"}
+)
 
 
 class Halt(NamedTuple):
@@ -42,6 +55,12 @@ class Halt(NamedTuple):
     warning: str | None = None
     #: False while its file may only be half written. It then refuses new work, and no more.
     stops_running: bool = True
+    #: Whose conversation it is, in a halt of one.
+    caller: str | None = None
+
+    @property
+    def names_an_id(self) -> bool:
+        return self.actor.startswith(ID_SCHEMES)
 
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
@@ -51,7 +70,12 @@ class Halt(NamedTuple):
         lasts = self.expires_at is None or (
             other.expires_at is not None and self.expires_at >= other.expires_at
         )
-        return lasts and SCOPES[self.scope] >= SCOPES[other.scope] and self.exempt <= other.exempt
+        return (
+            self.caller in (None, other.caller)
+            and lasts
+            and SCOPES[self.scope] >= SCOPES[other.scope]
+            and self.exempt <= other.exempt
+        )
 
     def widened_by(self, other: "Halt") -> "Halt":
         """This halt, made to reach as far as `other` too."""
@@ -98,6 +122,7 @@ def halt_from_record(record: Record) -> Halt:
         expires_at=expires_at,
         exempt=frozenset(meta["exempt"] if is_list_of(exempt, str) else ()),
         key_id=record.kid,
+        caller=text_or_none(meta.get("caller")),
         warning="written by a newer version: upgrade to narrow or lift it" if is_newer else None,
     )
 
@@ -108,8 +133,13 @@ class HaltSet:
     def __init__(self, halts: Iterable[Halt] = ()) -> None:
         self.all = tuple(halts)
         self._by_target: dict[str, list[Halt]] = {}
+        #: The halts of single tasks and conversations, which match exactly.
+        self.by_id: dict[str, list[Halt]] = {}
         for halt in self.all:
-            self._by_target.setdefault(canonical(halt.actor), []).append(halt)
+            if halt.names_an_id:
+                self.by_id.setdefault(id_key(halt.actor, halt.caller), []).append(halt)
+            else:
+                self._by_target.setdefault(canonical(halt.actor), []).append(halt)
         self._everyone = self._by_target.get(EVERYONE, [])
         prefixes = [target[:-1] for target in self._by_target if target.endswith("/*")]
         self._shortest = min(map(len, prefixes), default=0)
@@ -124,7 +154,8 @@ class HaltSet:
 
     def naming(self, target: str, now: float) -> list[Halt]:
         """The halts in force that name exactly `target`."""
-        held = self._by_target.get(canonical(target), ())
+        held = self._by_target.get(canonical(target), [])
+        held = held or [halt for halt in self.all if halt.names_an_id and halt.actor == target]
         return [halt for halt in held if not halt.has_expired(now)]
 
     def covering(self, target: str, now: float) -> list[Halt]:
@@ -132,7 +163,7 @@ class HaltSet:
         halts = dict.fromkeys((*self._at_or_above(canonical(target)), *self._everyone))
         return [h for h in halts if not h.has_expired(now) and target not in h.exempt]
 
-    def match(self, actors: Actors, work: str, now: float) -> Match | None:
+    def match(self, actors: Actors, work: str, now: float, ids: Ids | None = None) -> Match | None:
         """The halt that stops `work` for these actors. One that names an actor beats `*`."""
         if not self.all:
             return None
@@ -146,14 +177,23 @@ class HaltSet:
         for halt in self._everyone:
             if _holds(halt, actors, work, now):
                 return halt, *principal(actors)
+        for halt in self._of_ids(actors, ids) if self.by_id else ():
+            if _holds(halt, actors, work, now):
+                return halt, halt.actor, "claimed"
         return None
 
-    def matching(self, actors: Actors, work: str, now: float) -> list[Halt]:
+    def matching(self, actors: Actors, work: str, now: float, ids: Ids | None = None) -> list[Halt]:
         """Every halt that stops `work` for these actors."""
         names = (*actors.caller, *actors.claimed, *actors.service)
         keys = map(canonical, names if actors.caller else (*names, ANONYMOUS))
         halts = [halt for key in keys for halt in self._at_or_above(key)] + self._everyone
+        halts += self._of_ids(actors, ids) if self.by_id else ()
         return [halt for halt in dict.fromkeys(halts) if _holds(halt, actors, work, now)]
+
+    def _of_ids(self, actors: Actors, ids: Ids | None) -> list[Halt]:
+        keys = id_keys(actors, ids)
+        keys += [key.partition("?")[0] for key in keys if "?" in key]
+        return [halt for key in keys for halt in self.by_id.get(key, ())]
 
     def _at_or_above(self, key: str) -> Iterator[Halt]:
         """The halts of this actor and of each prefix above it, most specific first."""
@@ -167,7 +207,16 @@ def principal(actors: Actors) -> tuple[str, str]:
     """Whom a request is best said to come from, and how that is known."""
     if actors.caller:
         return actors.caller[0], "authenticated"
-    return (actors.claimed[0], "claimed") if actors.claimed else (ANONYMOUS, "anonymous")
+    claims = (claim for claim in actors.claimed if not claim.startswith(ID_SCHEMES))
+    return (claim, "claimed") if (claim := next(claims, None)) else (ANONYMOUS, "anonymous")
+
+
+def id_keys(actors: Actors, ids: Ids | None) -> list[str]:
+    """The keys of the tasks and conversations that work is part of, its own last."""
+    keys, (task, context) = [*split_claims(actors)[1]], ids or (None, None)
+    if context:
+        keys.append(id_key(CONTEXT + context, principal(actors)[0]))
+    return [*keys, id_key(TASK + task)] if task else keys
 
 
 def _trust_in(actor: str, actors: Actors) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from treeship_a2a.core.ed25519 import KEY_SIZE, key_id
-from treeship_a2a.core.records import BLOCKED, HALT, KEY, SESSION, Record
+from treeship_a2a.core.records import ACTIVITY, BLOCKED, HALT, KEY, SESSION, Record
 from treeship_a2a.core.text import is_list_of
 from treeship_a2a.errors import InvalidRecord, UntrustedSigner
 
@@ -25,7 +25,7 @@ class Key(NamedTuple):
 
 def right_needed(kind: str, action: object) -> str | None:
     """The right that signing such a record takes. None means that any enrolled key may."""
-    if kind == BLOCKED:
+    if kind in (BLOCKED, ACTIVITY):
         return "refuse"
     if kind == HALT:
         return "lift" if action == "lift" else "halt"
@@ -80,7 +80,7 @@ class Keyring:
             is_earlier = position is not None and position < key.retirement.seq
             if not (
                 is_earlier
-                if record.kind == BLOCKED
+                if record.kind in (BLOCKED, ACTIVITY)
                 else is_vouched_for and outlives_its_key(record)
             ):
                 raise UntrustedSigner(f"its key {key.id} was retired by {key.retirement.id}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from treeship_a2a.core.actors import MAX_RECORDED_LENGTH, Actors
+from treeship_a2a.core.actors import MAX_ID_LENGTH, MAX_RECORDED_LENGTH, Actors
 from treeship_a2a.core.ed25519 import parse_public_key
 from treeship_a2a.core.halts import Halt
 from treeship_a2a.core.keys import Keyring
@@ -13,7 +13,6 @@ from treeship_a2a.core.state import OrderBook
 from treeship_a2a.core.text import clip, decode_saved_text, format_expiry, format_time
 from treeship_a2a.errors import InvalidRecord
 
-MAX_ID_LENGTH = 256
 #: The most refusals in one commit, and the key under which the last vouches for the others.
 MAX_COMMIT, VOUCHES = 512, "vouches"
 _DESCRIPTIONS = {

@@ -15,6 +15,7 @@ from treeship_a2a.errors import InvalidInput, InvalidRecord
 
 RECORD_TYPE = "treeship-a2a/record/v1"
 HALT, BLOCKED, KEY, SESSION = "halt.v1", "blocked.v1", "key.v1", "session.v1"
+ACTIVITY = "activity.v1"
 #: The kinds that `prev_order` links together.
 ORDER_KINDS = frozenset({HALT, KEY, SESSION})
 MAX_RECORD_BYTES = 4 << 20
@@ -195,6 +196,14 @@ _STRICT_CBOR: dict[str, Any] = {
     "strict_hashable_types": True,
 }
 _HEADER_CBOR = {**_STRICT_CBOR, "strict_hashable_types": False}
+
+
+def decode_signed_cbor(data: bytes) -> Any:
+    """A part of a record that is CBOR in its turn. The signature fixes its bytes."""
+    try:
+        return cbor2.loads(data, **_STRICT_CBOR)
+    except cbor2.CBORError as error:
+        raise InvalidRecord(f"its CBOR is malformed: {error!s:.120}") from None
 
 
 def _decode_cbor(data: bytes, options: dict[str, Any] = _STRICT_CBOR) -> Any:

@@ -20,6 +20,11 @@ OUTCOMES = ("stopping", "stopped", "ignored")
 #: The kind of survivor that reached no guard.
 UNGUARDED = "unguarded work"
 
+#: What the rows of an operator's question about running tasks, and of the answers, begin with.
+QUESTION, ANSWER = "ask", "said"
+#: What this version's gates can do that 0.1.0's cannot: obey halts of ids, and answer questions.
+UNDERSTOOD = ("ids", "questions")
+
 #: Keeps a report's signature from ever passing for a record's.
 _DOMAIN = b"treeship-a2a/gate-report/v1\n"
 _TEXT, _OPTIONAL = (str,), (str, type(None))
@@ -54,10 +59,9 @@ def encode_report(report: dict[str, Any], key: SigningKey | None) -> bytes:
 
 def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
     """The report's fields, with `verified` added."""
-    signature, body = data[: 2 * SIGNATURE_SIZE], data[2 * SIGNATURE_SIZE :]
     try:
-        sent = json.loads(body)
-        report = _checked(sent, _FIELDS)
+        sent = open_signed(data, keyring)
+        report = _checked(sent, _FIELDS) | {"verified": sent["verified"]}
         # Version 0.1.0 made a report for each point.
         report["points"] = [
             _checked(point, _POINT_FIELDS)
@@ -66,6 +70,8 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
         ]
         report["callers"] = [
             {name: str(caller[name]) for name in ("actor", "trust", "last_seen")}
+            | {name: int(caller.get(name, 0)) for name in ("running", "last_minute")}
+            | {"agent": text_or_none(caller.get("agent"))}
             for caller in report["callers"]
         ]
         report["tasks"] = {
@@ -81,15 +87,21 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
         report["leaving"], report["family"] = bool(sent.get("leaving")), int(sent.get("family", 0))
         report["loose"] = [*map(str, sent.get("loose", ()))]
         report["process_space"] = text_or_none(sent.get("process_space"))
-        key = keyring.keys.get(report["key_id"])
-        report["verified"] = bool(
-            key
-            and not key.retirement
-            and is_signed_by(key.public, _DOMAIN + body, bytes.fromhex(signature.decode()))
-        )
-    except (ValueError, TypeError, LookupError, RecursionError, OverflowError):
+        report["activity_failing"] = text_or_none(sent.get("activity_failing"))
+        report["understands"] = [*map(str, sent.get("understands", ()))]
+    except (ValueError, TypeError, LookupError, RecursionError, OverflowError, AttributeError):
         raise InvalidRecord("it is not a gate's report") from None
     return report
+
+
+def open_signed(data: bytes, keyring: Keyring) -> dict[str, Any]:
+    """What `encode_report` was given, with `verified` added."""
+    signature, body = data[: 2 * SIGNATURE_SIZE], data[2 * SIGNATURE_SIZE :]
+    sent = json.loads(body)
+    key = keyring.keys.get(sent["key_id"])
+    is_active = key is not None and not key.retirement
+    is_signed = key and is_signed_by(key.public, _DOMAIN + body, bytes.fromhex(signature.decode()))
+    return {**sent, "verified": bool(is_active and is_signed)}
 
 
 def _checked(sent: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

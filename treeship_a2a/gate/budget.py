@@ -1,7 +1,7 @@
 """How many bytes callers can make a process write."""
 
-from treeship_a2a.core.actors import MAX_RECORDED_LENGTH, canonical
-from treeship_a2a.core.receipts import MAX_ID_LENGTH, Refusal
+from treeship_a2a.core.actors import MAX_ID_LENGTH, MAX_RECORDED_LENGTH, canonical
+from treeship_a2a.core.receipts import Refusal
 from treeship_a2a.core.text import printable
 
 #: What an ordinary receipt takes in a ledger, and how many bytes of names and ids that includes.
@@ -9,6 +9,7 @@ RECEIPT, _ORDINARY_TEXT = 1000, 300
 #: Each is both the burst and what is regained in a day.
 PER_ACTOR, AUTHENTICATED, ANONYMOUS = 10_000_000, 100_000_000, 20_000_000
 SUMMARIES, REPORTS = 5_000_000, 10_000_000
+ACTIVITY, ANONYMOUS_ACTIVITY = 500_000_000, 10_000_000
 #: What one commit adds to a log that cannot start over.
 PINNED_COMMIT = 20_000
 _ACTORS_KEPT = 200_000

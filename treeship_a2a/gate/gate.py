@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from treeship_a2a import settings
-from treeship_a2a.core.actors import Actors, uris_of
+from treeship_a2a.core.actors import Actors, Ids, uris_of
 from treeship_a2a.core.ed25519 import format_public_key
 from treeship_a2a.core.halts import WORK_KINDS, Halt
 from treeship_a2a.core.receipts import Refusal, Verdict
@@ -98,7 +98,7 @@ class Gate:
 
     # What follows is for the package's own enforcement points.
 
-    def decide(self, actors: Actors, doubt: str | None = None) -> Decision:
+    def decide(self, actors: Actors, doubt: str | None = None, ids: Ids | None = None) -> Decision:
         """The one decision. `doubt` says why `actors` may be incomplete.
 
         On an event loop, await `started` first.
@@ -111,7 +111,10 @@ class Gate:
                 time.sleep(_START_POLL)
             snapshot = monitor.look()
         self.point.seen.append(actors)
-        decision = snapshot.decide(actors, self.work)
+        decision = snapshot.decide(actors, self.work, ids)
+        return self._weigh(decision, doubt) if decision or doubt else None
+
+    def _weigh(self, decision: Decision, doubt: str | None) -> Decision:
         if decision is None and doubt:
             decision = Unavailable(doubt)
         if not self.strict and isinstance(decision, Unavailable):
@@ -141,11 +144,16 @@ class Gate:
     def take_on(self, run: Run, actors: Actors, doubt: str | None) -> Decision:
         """List a run, and then decide on it, so that the one or the other meets any new halt."""
         monitor = self._live_monitor()
-        snapshot = monitor.snapshot if monotonic() < monitor.fresh_until else monitor.look()
+        snapshot = monitor.current()
         if not any(duty.gate is self and duty.actors == actors for duty in run.duties):
             run.duties += (Duty(self, actors, monitor.roster, snapshot.serial),)
         monitor.watch(run)
-        return self.decide(actors, doubt)
+        snapshot = monitor.current()
+        self.point.seen.append(actors)
+        decision = self._weigh(snapshot.decide(actors, self.work, run.ids), doubt)
+        # The log must name the very snapshot that admitted it.
+        run.admissions.setdefault(monitor.activity, (actors, self.work, snapshot.vouched_order))
+        return decision
 
     def warn_once(self, message: str, *arguments: object) -> None:
         if message not in self._warned:

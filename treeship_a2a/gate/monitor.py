@@ -18,6 +18,8 @@ from weakref import WeakSet
 
 from treeship_a2a.containment.owner import detached
 from treeship_a2a.core.halts import LEDGER
+from treeship_a2a.gate.activity import ActivityLog
+from treeship_a2a.gate.answers import Answers
 from treeship_a2a.gate.recorder import Recorder, totals
 from treeship_a2a.gate.reporter import Point, Reporter
 from treeship_a2a.gate.roster import Roster
@@ -63,8 +65,10 @@ class Monitor:
         self.fresh_until = 0.0
         self.is_closed = False
         self.roster = Roster()
-        self.recorder = Recorder(self._writer)
         self.reporter = Reporter(setup.host, self._writer)
+        self.activity = ActivityLog(self.reporter.id, setup.host, self._writer)
+        self.recorder = Recorder(self._writer, self.activity)
+        self._answers = Answers(self.reporter, self.roster, self._writer)
         #: When these began: the ledger's last good poll, and Treeship's present one.
         self.ledger_read_at = self._treeship_polled_since = -inf
         #: When each thread's last finished poll began, whatever came of it.
@@ -103,10 +107,15 @@ class Monitor:
             if readings != before.readings or outage != before.outage:
                 self.snapshot = Snapshot(readings, outage, before.serial + 1)
                 self._unapplied.append(self.snapshot)
+                new = {*readings[0].halts}.difference(before.readings[0].halts)
+                self.activity.note_applied((halt.id for halt in new), time.time())
                 self._wake["tasks"].set()
             if not self._is_starting:
                 self.fresh_until = 0.0 if self.is_closed else now + REUSE_WINDOW
             return self.snapshot
+
+    def current(self) -> Snapshot:
+        return self.snapshot if monotonic() < self.fresh_until else self.look()
 
     def watch(self, run: Run) -> None:
         self.roster.runs.add(run)
@@ -132,7 +141,7 @@ class Monitor:
 
     def release(self, point: Point) -> None:
         """Record what is pending, and leave the list of gates if `point` was the last to serve."""
-        self.recorder.flush()
+        self.recorder.flush(signs_off=point.stages != {"check"})
         self.reporter.points.pop(id(point), None)
         serving = ["admission" in each.stages for each in self.reporter.listed_points()]
         self._close_if_unused()
@@ -262,6 +271,7 @@ class Monitor:
                 self._report()  # an order given before we are listed waits for nobody: read again
             if self.sources.poll(source):
                 self.ledger_read_at, self._poll_due = began, began + _REMOTE_POLL
+                self._answers.give()
             self._publish(LEDGER, began)
         is_behind, reporting_began = len(self._unapplied) > 1, monotonic()
         self._report()
@@ -271,6 +281,7 @@ class Monitor:
             self.recorder.wake.set()
         if not remote:
             self._publish(LEDGER, began)
+            self._answers.give()
         elif remote.wait_for_order(min(rest, max(self._poll_due - monotonic(), 0))):
             self._poll_due = 0.0
         return 0 if remote else rest
@@ -289,6 +300,8 @@ class Monitor:
             last_order=applied.last_order,
             loose=applied.readings[0].loose[-_LOOSE_REPORTED:],
             receipts_failing=self.recorder.failure,
+            activity_failing=self.activity.failure,
+            starts=self.activity.starts_in_last_minute,
             has_work=bool(self.roster.runs),
             **account,
         )

@@ -15,6 +15,7 @@ from treeship_a2a.core.state import tells_of_loss
 from treeship_a2a.core.text import printable
 from treeship_a2a.errors import Halted, NoRight, TreeshipError
 from treeship_a2a.gate import budget
+from treeship_a2a.gate.activity import ActivityLog
 from treeship_a2a.gate.budget import Allowance, Budget, cost_of
 from treeship_a2a.ledger.writer import Writer
 
@@ -39,8 +40,8 @@ class _Waiter(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, writer: Callable[[], Writer]) -> None:
-        self._writer = writer
+    def __init__(self, writer: Callable[[], Writer], activity: ActivityLog) -> None:
+        self._writer, self._activity = writer, activity
         now = time.monotonic()
         #: Why receipts cannot be written, while they cannot.
         self.failure: str | None = None
@@ -54,7 +55,7 @@ class Recorder:
         self._budget = Budget(now)
         self._summaries = Allowance(budget.SUMMARIES, now)
         self._flushed: threading.Event | None = None
-        self._is_closed = False
+        self._is_closed = self._signs_off = False
 
     def record(self, refusal: Refusal) -> asyncio.Future[Halted]:
         """The error to answer with. It has a receipt only once that is synced to the ledger."""
@@ -85,9 +86,11 @@ class Recorder:
         self._note_failure("the ledger does not answer")
         self._drop_queue(waiting)
 
-    def flush(self) -> None:
+    def flush(self, *, signs_off: bool = True) -> None:
         """Sign what is queued or counted now, as a process must before it ends."""
-        if not self._is_closed and (self._queue or self._being_written or self._counted):
+        is_pending = self._queue or self._being_written or self._counted
+        if not self._is_closed and (is_pending or (signs_off and self._activity.owes_a_batch())):
+            self._signs_off |= signs_off
             flushed = self._flushed = threading.Event()
             self.wake.set()
             flushed.wait(_PATIENCE)
@@ -106,7 +109,9 @@ class Recorder:
         has_more = (batch or summaries) and self._write(batch, summaries) and self._queue
         if is_last:
             self._drop_queue([])
+        self._activity.write_due(is_last=is_last or bool(flushed and self._signs_off))
         if flushed and not has_more:
+            self._signs_off = False
             self._flushed = None
             flushed.set()
         return 0 if self._queue else _SUMMARY_DELAY

@@ -6,8 +6,8 @@ import os
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -15,11 +15,17 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from treeship_a2a.containment.processes import family_of
-from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.actors import MAX_ID_LENGTH, Actors, acted_for
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.halts import principal
-from treeship_a2a.core.receipts import GUARD_STAGES, MAX_ID_LENGTH
-from treeship_a2a.core.reports import GONE_AFTER, HEARTBEAT, PRESUMED_WORKING_FOR, encode_report
+from treeship_a2a.core.receipts import GUARD_STAGES
+from treeship_a2a.core.reports import (
+    GONE_AFTER,
+    HEARTBEAT,
+    PRESUMED_WORKING_FOR,
+    UNDERSTOOD,
+    encode_report,
+)
 from treeship_a2a.core.text import clip, format_time, printable
 from treeship_a2a.errors import TreeshipError
 from treeship_a2a.gate.budget import REPORTS, Allowance
@@ -29,6 +35,8 @@ from treeship_a2a.settings import process_space
 
 logger = logging.getLogger("treeship_a2a")
 
+#: A number for each caller, which is its actor and how that is known.
+Tally = Counter[tuple[str, str]]
 #: Callers kept of each kind of trust, so that claims cannot push out authenticated ones.
 CALLERS_KEPT = 50
 #: For how many seconds, and the room for their names in a report.
@@ -97,8 +105,9 @@ class Reporter:
     def __init__(self, host: str, writer: Callable[[], Writer]) -> None:
         #: Not a WeakSet, which cannot be listed while another thread adds to it.
         self.points: WeakValueDictionary[int, Point] = WeakValueDictionary()
-        self._id, self._host, self._writer = new_id("gate"), host, writer
-        self._callers: dict[str, dict[str, float]] = {}
+        self.id, self._host, self._writer = new_id("gate"), host, writer
+        #: By trust and actor: when it was last seen, and by which service.
+        self._callers: dict[str, dict[str, tuple[float, str | None]]] = {}
         self._outage: str | None = None
         self._has_new_caller = self._is_failing = self._has_told_unchecked = False
         self._reported: dict[str, Any] | None = None
@@ -144,11 +153,11 @@ class Reporter:
         # Built aside, as another thread may be reporting the old one.
         callers, now = {trust: dict(kept) for trust, kept in self._callers.items()}, time.time()
         for actors in latest:
-            claims = ((claim, "claimed") for claim in actors.claimed[:CALLERS_KEPT])
+            claims = ((claim, "claimed") for claim in acted_for(actors)[:CALLERS_KEPT])
             for actor, trust in (principal(actors), *claims):
                 name, kept = clip(actor, MAX_ID_LENGTH), callers.setdefault(trust, {})
                 self._has_new_caller |= kept.pop(name, None) is None
-                kept[name] = now
+                kept[name] = now, next(iter(actors.service), None)
                 if len(kept) > CALLERS_KEPT:
                     del kept[next(iter(kept))]
         self._callers = callers
@@ -163,11 +172,13 @@ class Reporter:
         if self._reported is not None:
             self._reported, self.presumed_gone_at = None, inf
             with suppress(TreeshipError):
-                self._writer().reader.ledger.remove_gate(self._id)
+                self._writer().reader.ledger.remove_gate(self.id)
             self._away_until = min(self._away_until, time.monotonic() + _TIME_TO_EXIT)
         self._signed_off.set()
 
-    def publish(self, running: int, *, has_work: bool, **state: Any) -> None:
+    def publish(
+        self, running: Tally, starts: Callable[[], Tally], *, has_work: bool, **state: Any
+    ) -> None:
         """Report if `state` has changed or a heartbeat is due. `running` changes too often."""
         if time.monotonic() < self._away_until and not has_work:
             self.sign_off()
@@ -181,15 +192,16 @@ class Reporter:
             return
         is_news = state != self._reported
         self._reported, self._reported_at, self._has_new_caller = state, time.monotonic(), False
-        key, key_state = _describe_key(self._writer())
+        key, key_state = describe_key(self._writer())
         report = {
-            "id": self._id,
+            "id": self.id,
             "host": self._host,
             "pid": os.getpid(),
             "process_space": process_space(),
             "family": family_of(os.getpid()),
-            "running": running,
-            "callers": [each for trust in self._callers for each in self._recent_callers(trust)],
+            "understands": UNDERSTOOD,
+            "running": running.total(),
+            "callers": [*self._busiest_callers(running, starts())],
             **state,
             **key_state,
         }
@@ -210,19 +222,36 @@ class Reporter:
         """What only callers have changed is written within a budget. Past it, the last stands."""
         ledger = self._writer().reader.ledger
         is_due = report != self._written and self._allowance.has_room(time.monotonic())
-        if is_news or is_due or self._is_failing or not ledger.touch_gate(self._id):
-            ledger.report_gate(self._id, report)
+        if is_news or is_due or self._is_failing or not ledger.touch_gate(self.id):
+            ledger.report_gate(self.id, report)
             self._written = report
             self._allowance.spend(0 if is_news else len(report))
 
-    def _recent_callers(self, trust: str) -> list[dict[str, str]]:
-        listed, room = [], _CALLER_BYTES
-        for actor, at in reversed(self._callers.get(trust, {}).items()):
-            room -= len(json.dumps(actor))
-            if room < 0 or at < time.time() - _CALLERS_KEPT_FOR:
-                break
-            listed.append({"actor": actor, "trust": trust, "last_seen": format_time(at, "seconds")})
-        return listed[::-1]
+    def _busiest_callers(self, running: Tally, starts: Tally) -> Iterator[dict[str, Any]]:
+        now, room, listed = time.time(), Counter[str](), Counter[str]()
+        seen: dict[tuple[str, str], tuple[float, str | None]]
+        seen = dict.fromkeys((*running, *starts), (now, None))
+        for trust, kept in self._callers.items():
+            seen |= {
+                (actor, trust): each
+                for actor, each in kept.items()
+                if each[0] > now - _CALLERS_KEPT_FOR
+            }
+        for caller in sorted(
+            seen, key=lambda each: (-running[each], -starts[each], -seen[each][0])
+        ):
+            (name, trust), (at, agent) = caller, seen[caller]
+            actor = clip(name, MAX_ID_LENGTH)
+            room[trust] += len(json.dumps(actor))
+            listed[trust] += 1
+            if room[trust] <= _CALLER_BYTES and listed[trust] <= CALLERS_KEPT:
+                counts = {"running": running[caller], "last_minute": starts[caller], "agent": agent}
+                yield {
+                    "actor": actor,
+                    "trust": trust,
+                    "last_seen": format_time(at, "seconds"),
+                    **counts,
+                }
 
 
 def _summed_up(points: list[Point]) -> dict[str, Any]:
@@ -242,7 +271,7 @@ def _summed_up(points: list[Point]) -> dict[str, Any]:
     }
 
 
-def _describe_key(writer: Writer) -> tuple[SigningKey | None, dict[str, Any]]:
+def describe_key(writer: Writer) -> tuple[SigningKey | None, dict[str, Any]]:
     try:
         key, enrolled = writer.own_key()
     except TreeshipError as error:

@@ -7,9 +7,8 @@ from functools import cache
 from typing import Any
 
 from treeship_a2a.containment.owner import DELEGATION, Remain
-from treeship_a2a.core.actors import Actors
-from treeship_a2a.core.halts import HaltSet
-from treeship_a2a.core.receipts import MAX_ID_LENGTH
+from treeship_a2a.core.actors import MAX_ID_LENGTH, Actors, Ids
+from treeship_a2a.core.halts import HaltSet, principal
 from treeship_a2a.core.reports import OUTCOMES, UNGUARDED
 from treeship_a2a.core.text import clip
 from treeship_a2a.gate.snapshot import Snapshot
@@ -36,7 +35,7 @@ class Roster:
                 for run in runs
                 for duty in run.duties
                 if duty.roster is self and duty.since < later.serial
-                if (verdict := judge(duty.actors, duty.gate.work, run.started_at))
+                if (verdict := judge(duty.actors, duty.gate.work, run.started_at, run.ids))
             )
 
     def account(self, halts: HaltSet, unguarded: Iterable[Unguarded]) -> dict[str, Any]:
@@ -44,27 +43,28 @@ class Roster:
         now, account = time.time(), _Account()
 
         @cache
-        def covering(actors: Actors | None, work: str) -> frozenset[str]:
-            found = halts.matching(actors, work, now) if actors else halts.standing(now)
+        def covering(actors: Actors | None, work: str, ids: Ids | None = None) -> frozenset[str]:
+            found = halts.matching(actors, work, now, ids) if actors else halts.standing(now)
             return frozenset(halt.id for halt in found)
 
         for run in sorted(self.runs.copy(), key=lambda run: -(run.stopped_at or 0)):
             if run.stopped_at:
                 duties = [duty for duty in run.duties if duty.roster is self]
-                ids = frozenset().union(*(covering(each.actors, each.gate.work) for each in duties))
+                own = run.ids if halts.by_id else None
+                ids = frozenset().union(*(covering(d.actors, d.gate.work, own) for d in duties))
                 self._account_for(run, ids, account)
             else:
                 if run.has_returned:
                     run.review()
-                account.running += not run.is_finished
+                account.running += [run] * (not run.is_finished)
         for actors, work, task_id, what in unguarded:
-            if ids := covering(actors, work):
+            if ids := covering(actors, work, (task_id, None)):
                 account.add("ignored", task_id, [(Remain(UNGUARDED, what), ids)])
         for halt_id, number in self._ended.items():
             account.tasks[halt_id]["stopped"] += number
         self.is_stopping = any(counts["stopping"] for counts in account.tasks.values())
         return {
-            "running": account.running,
+            "running": Counter(principal(run.duties[0].actors) for run in account.running),
             "tasks": {**account.tasks},
             "survivors": account.survivors,
         }
@@ -79,11 +79,11 @@ class Roster:
         ]
         remains = [(each, ids) for each, ids in remains if ids or each.kind != DELEGATION]
         if not is_settled:
-            account.running += 1
+            account.running.append(run)
             receipt = [(Remain("receipt", "being signed"), own | covering)]
             account.add("stopping", run.task_id, (remains or receipt) if own | covering else [])
         elif remains:
-            account.running += 1
+            account.running.append(run)
             account.add("ignored", run.task_id, remains)
         else:
             self.runs.discard(run)
@@ -94,7 +94,7 @@ class Roster:
 
 class _Account:
     def __init__(self) -> None:
-        self.running = 0
+        self.running: list[Run] = []
         self.tasks: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(OUTCOMES, 0))
         self.survivors: list[dict[str, Any]] = []
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from math import inf
 
-from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.actors import Actors, Ids
 from treeship_a2a.core.halts import Halt, HaltSet
 from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.errors import TreeshipError, Unavailable
@@ -31,17 +31,20 @@ class Snapshot:
         every = (halt for reading in readings for halt in reading.halts)
         self.halts = HaltSet(halt for halt in every if halt.id not in readings[0].set_aside)
         self.applied, self.last_order = readings[0].applied, readings[0].last_order
+        self.vouched_order = readings[0].vouched_order
         #: Why a halt may be missing from it.
         self.outage = outage
         self.serial = serial
 
-    def decide(self, actors: Actors, work: str) -> Decision:
+    def decide(self, actors: Actors, work: str, ids: Ids | None = None) -> Decision:
         now = time.time()
-        if match := self.halts.match(actors, work, now):
+        if match := self.halts.match(actors, work, now, ids):
             return Verdict(*match, actors, work, self.applied, now)
         return Unavailable(self.outage) if self.outage else None
 
-    def news_since(self, earlier: "Snapshot") -> Callable[[Actors, str, float], Verdict | None]:
+    def news_since(
+        self, earlier: "Snapshot"
+    ) -> Callable[[Actors, str, float, Ids], Verdict | None]:
         """The verdict on work that began at some time, by the halts that `earlier` did not know.
 
         A halt stops what was running while it stood, even if it has ended since.
@@ -53,8 +56,8 @@ class Snapshot:
         as_they_stood = {each.halt._replace(expires_at=each.until): each for each in sightings}
         halts, now = HaltSet(as_they_stood), time.time()
 
-        def judge(actors: Actors, work: str, began: float) -> Verdict | None:
-            if not (match := halts.match(actors, work, began)):
+        def judge(actors: Actors, work: str, began: float, ids: Ids) -> Verdict | None:
+            if not (match := halts.match(actors, work, began, ids)):
                 return None
             halt, until, applied = as_they_stood[match[0]]
             stood_at = min(now, (until or inf) - 0.001)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Protocol
 from treeship_a2a.containment import reaper
 from treeship_a2a.containment.fence import put_up
 from treeship_a2a.containment.owner import THREAD, Owner, current_hold, detached
-from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.actors import Actors, Ids
 from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.errors import Halted
+from treeship_a2a.gate.activity import ActivityLog, Admission, Line
 from treeship_a2a.gate.snapshot import Decision
 
 #: Where an executor's context keeps its run, for threads that inherit no context variables.
@@ -22,7 +23,7 @@ class Judge(Protocol):
 
     work: str
 
-    def decide(self, actors: Actors) -> Decision: ...
+    def decide(self, actors: Actors, doubt: str | None, ids: Ids) -> Decision: ...
 
     def refuse(self, verdict: Verdict, stage: str, **details: Any) -> Awaitable[Halted]: ...
 
@@ -71,6 +72,19 @@ class Run(Owner):
         self.task_id = task_id
         self.started_at = time.time()
         self.loop = asyncio.get_running_loop()
+        self.ids: Ids = task_id, conversation if isinstance(conversation, str) else None
+        #: How it was admitted, for the log of each workspace whose gates guard it.
+        self.admissions: dict[ActivityLog, Admission] = {}
+        self._line: Line | None = None
+
+    def begin(self) -> None:
+        self.has_begun, self._line = True, [*self.ids, time.time(), None, None]
+        for log, admission in self.admissions.items():
+            log.add(admission, self._line)
+
+    def end(self, outcome: str) -> None:
+        if self._line and not self._line[-1]:
+            self._line[-2:] = time.time(), outcome
 
     @property
     def is_listed(self) -> bool:
@@ -116,7 +130,7 @@ def checkpoint(context: Any = None) -> None:
             "HaltMiddleware or guard_executor guards the executor"
         )
     for duty in () if run.stopped_by else run.duties:
-        decision = duty.gate.decide(duty.actors)
+        decision = duty.gate.decide(duty.actors, None, run.ids)
         if isinstance(decision, Verdict) and decision.halt.stops_running:
             stop_runs([(run, (duty, decision))])
     if run.stopped_at:

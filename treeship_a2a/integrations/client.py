@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from treeship_a2a.core.actors import Actors, uris_of
 from treeship_a2a.core.ed25519 import parse_public_key
+from treeship_a2a.core.halts import id_keys
 from treeship_a2a.errors import Refused
 from treeship_a2a.gate.gate import Gate, root_key
 from treeship_a2a.gate.tasks import current_run
@@ -74,6 +75,8 @@ def _served() -> Actors:
     """The actors of the task that this code is working on, as all of its gates know them."""
     run = current_run()
     known = [duty.actors for duty in run.duties] if run else []
+    if run and known:
+        known.append(Actors(claimed=tuple(id_keys(known[0], run.ids))))
     return Actors(*(tuple(dict.fromkeys(chain(*group))) for group in zip(*known, strict=True)))
 
 

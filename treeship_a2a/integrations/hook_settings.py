@@ -25,7 +25,9 @@ OR_BLOCK = "|| exit 2"
 #: Takes the place of a hook of ours that others follow in its group.
 _PLACEHOLDER = {"type": "command", "command": "exit 0"}
 #: A group in TOML, from its heading to the next heading that is not one of its hooks'.
-_GROUP = re.compile(rf"^\[\[hooks\.{EVENT}\]\].*?(?=^\[(?!\[hooks\.{EVENT}\.)|\Z)", re.MULTILINE | re.DOTALL)
+_GROUP = re.compile(
+    rf"^\[\[hooks\.{EVENT}\]\].*?(?=^\[(?!\[hooks\.{EVENT}\.)|\Z)", re.MULTILINE | re.DOTALL
+)
 _PROGRAM = re.compile(r"treeship[-_]a2a(\.exe)?$")
 
 

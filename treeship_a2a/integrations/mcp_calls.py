@@ -2,6 +2,7 @@
 
 import sys
 from typing import Any
+from uuid import uuid4
 
 from treeship_a2a.core.receipts import GUARD_STAGES
 from treeship_a2a.integrations.admission import ADMISSION_KEY
@@ -21,13 +22,14 @@ class _Call(ScopedJob):
     def __init__(self, handle: Any, request: Any) -> None:
         super().__init__(handle, request)
         self._tool = (request.params or {}).get("name") if request.method == "tools/call" else None
-        self.name, self.task_id = str(self._tool or request.method), str(request.request_id)
+        # A request's own id is unique only within its session.
+        self.name, self.task_id = str(self._tool or request.method), f"call-{uuid4()}"
         self.conversation = object()
         self.ending: Ending | None = None
 
     @property
     def details(self) -> dict[str, Any]:
-        return {"tool": self._tool and str(self._tool)}
+        return {"tool": self._tool and str(self._tool), "task_id": self.task_id}
 
     async def end(self, ending: Ending) -> None:
         self.ending = ending

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from treeship_a2a.core.receipts import MAX_ID_LENGTH, verify_receipt
+from treeship_a2a.core.actors import MAX_ID_LENGTH
+from treeship_a2a.core.receipts import verify_receipt
 from treeship_a2a.core.text import clip, printable
 from treeship_a2a.errors import Halted, InvalidRecord, Refused, Unavailable
 from treeship_a2a.integrations.sdk_client_internals import carrier_of

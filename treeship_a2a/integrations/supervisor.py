@@ -19,7 +19,7 @@ from treeship_a2a.containment import wrapping
 from treeship_a2a.containment.asyncio_tasks import cancel_if_due, start_for
 from treeship_a2a.containment.fence import CLEANUP_TIME
 from treeship_a2a.containment.owner import EXECUTOR, Hold, Remain, detached
-from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.actors import Actors, parent_among
 from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.core.text import count
 from treeship_a2a.errors import Halted, Refused, Unavailable
@@ -165,7 +165,8 @@ class _Supervision:
         # A task of its own, so that work that will not end can be left behind.
         self._task = start_for(self._hold, job.work(run))
         self._task.add_done_callback(self._note_return)
-        run.has_begun, run.on_stop = True, self._begin_stop
+        run.on_stop = self._begin_stop
+        run.begin()
 
     async def outcome(self) -> Any:
         run, task, cancellation = self._run, self._task, None
@@ -197,6 +198,8 @@ class _Supervision:
         if not run.stopped_at:
             run.progress = None if has_failed else self._job.progress
             run.review()
+            failure = "canceled" if task.cancelled() else "failed"
+            run.end(failure if has_failed else self._job.state or "completed")
         run.has_returned = True
         self._rouse()
 
@@ -241,6 +244,7 @@ class _Supervision:
         except Exception:
             logger.exception("the caller of the stopped task %r could not be told", job.task_id)
         finally:
+            run.end("stopped, with survivors" if run.remains() else "stopped")
             run.is_settled, run.on_stop = True, None
 
     async def _ask(self) -> None:
@@ -284,7 +288,8 @@ class _Supervision:
         surviving = Counter(kind for kind, _ in survivors)
         account = {"ended": dict(run.found - surviving), "survivors": dict(surviving)}
         duty, verdict = run.stopped_by
-        details = {**self._job.details, **account, "contained": run.contains}
+        lineage = {"context_id": run.ids[1], "parent_task_id": parent_among(duty.actors.claimed)}
+        details = {**self._job.details, **lineage, **account, "contained": run.contains}
         return await duty.gate.refuse(verdict, "running", executor=outcome, **details)
 
 

@@ -8,14 +8,16 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.actors import canonical
-from treeship_a2a.core.state import Entry
+from treeship_a2a.core.follower import Entry
 from treeship_a2a.core.text import printable
 
 #: Runs one statement and returns its rows.
 Query = Callable[[str, Sequence[Any]], list[Any]]
 
 WRITE_PATIENCE = 5.0
-_PAGE_ROWS = 2000
+#: Spelt as in the indexes that serve it. Version 0.1.0's has only the first half.
+IS_ORDER = "kind <> 'blocked.v1' AND kind <> 'activity.v1'"
+_PAGE_ROWS, _ACTIVITY_PAGE_ROWS = 2000, 200
 _ROWS_PER_INSERT = 100
 _COLUMNS = "seq, id, kind, time, actor, halt, stage, refusals, record"
 
@@ -43,6 +45,7 @@ class Search(NamedTuple):
     since: str | None = None
     until: str | None = None
     newest_first: bool = False
+    skips_activity: bool = False
 
 
 class GateRow(NamedTuple):
@@ -160,7 +163,7 @@ class Ledger(ABC):
     def changes(self, tip: int, query: Query | None = None) -> list[Entry]:
         """The row at `tip`, the orders after it and the last row, as of one moment."""
         select = f"SELECT seq, kind, record FROM {self.table}"
-        sql = f"""{select} WHERE kind <> 'blocked.v1' AND seq > {self.mark}1
+        sql = f"""{select} WHERE {IS_ORDER} AND seq > {self.mark}1
             UNION ALL {select} WHERE seq = {self.mark}1
             UNION ALL SELECT * FROM ({select} ORDER BY seq DESC LIMIT 1) last"""
         rows = (query or self.watch)(sql, (tip,))
@@ -174,9 +177,22 @@ class Ledger(ABC):
 
     def rows(self, search: Search) -> Iterator[Row]:
         """Every match, oldest first, a page at a time."""
-        while page := self.page(search):
+        limit = _ACTIVITY_PAGE_ROWS
+        while page := self.page(search, limit):
+            # A batch of activity can be a hundred times the size of a refusal.
+            is_bulky = sum(len(row.record) for row in page) > 8192 * len(page)
+            limit = _ACTIVITY_PAGE_ROWS if is_bulky else min(2 * limit, _PAGE_ROWS)
             yield from page
             search = search._replace(after_seq=page[-1].seq)
+
+    def drop_all_but_orders(self, positions: range) -> None:
+        sql = f"DELETE FROM {self.table} WHERE seq >= {self.mark}1 AND seq < {self.mark}2"
+        with self.transaction(patience=30) as query:
+            query(f"{sql} AND NOT ({IS_ORDER})", (positions.start, positions.stop))
+
+    def reclaim(self) -> None:
+        """Make the room of dropped rows free for new ones."""
+        return
 
     def refusals_by_time(self, search: Search) -> dict[str, int]:
         """How many refusals match in each ten seconds, by the time at which those begin."""
@@ -210,6 +226,8 @@ class Ledger(ABC):
             clauses.append(f"kind IN ({','.join(map(given, search.kinds))})")
             if "blocked.v1" not in search.kinds:
                 clauses.append("kind <> 'blocked.v1'")  # lets the index of orders serve
+        if search.skips_activity or (search.kinds and "activity.v1" not in search.kinds):
+            clauses.append("kind <> 'activity.v1'")
         sql = f"SELECT {what} FROM {self.table} WHERE {' AND '.join(clauses)} {rest}"
         return (query or self.browse)(sql, parameters)
 

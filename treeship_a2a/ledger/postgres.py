@@ -65,12 +65,18 @@ class PostgresLedger(Ledger):
                 )
             for statement in schema.TABLES:
                 query(statement, ())
+            query(schema.ORDERS_INDEX[-1].replace("CONCURRENTLY", ""), ())
             self.insert(query, rows)
             query(f"{schema.NO_JUMPS}; {schema.UPGRADE}; ANALYZE treeship_records; COMMIT", ())
 
     def upgrade(self) -> None:
         if not schema.is_upgraded(self.watch):
             self.watch(schema.UPGRADE, ())
+        for statement in () if schema.has_index(self.watch) else schema.ORDERS_INDEX:
+            self.browse(statement, ())
+
+    def reclaim(self) -> None:
+        self.browse("VACUUM (TRUNCATE false) treeship_records", ())  # truncating locks out gates
 
     def shortcomings(self) -> list[str]:
         return schema.shortcomings(self.watch)

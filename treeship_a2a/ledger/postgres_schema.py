@@ -1,6 +1,6 @@
 """The ledger's tables in PostgreSQL, their upgrades, and what can be wrong with them."""
 
-from treeship_a2a.ledger.base import Query
+from treeship_a2a.ledger.base import IS_ORDER, Query
 
 TABLES = (
     """CREATE TABLE treeship_records (
@@ -33,6 +33,14 @@ UPGRADE = """
         (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = 'treeship_records'::regclass)
     ); END $$
 """
+#: Made without a lock, so one that was cut short is left invalid.
+ORDERS_INDEX = (
+    "DROP INDEX CONCURRENTLY IF EXISTS treeship_orders_alone",
+    f"CREATE INDEX CONCURRENTLY treeship_orders_alone ON treeship_records (seq) WHERE {IS_ORDER}",
+)
+_HAS_INDEX = """
+    SELECT 1 FROM pg_index WHERE indexrelid = to_regclass('treeship_orders_alone') AND indisvalid
+"""
 _IS_UPGRADED = """
     SELECT 1 FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid
     WHERE tgrelid = 'treeship_records'::regclass AND proconfig::text LIKE '%, pg_temp%'
@@ -64,15 +72,23 @@ def is_upgraded(query: Query) -> bool:
     return bool(query(_IS_UPGRADED, ()))
 
 
+def has_index(query: Query) -> bool:
+    return bool(query(_HAS_INDEX, ()))
+
+
 def shortcomings(query: Query) -> list[str]:
     found = [
         f"a row at position {seq} follows no record, and may block every write: as the table's "
         f"owner, run DELETE FROM treeship_records WHERE seq = {seq}"
         for (seq,) in query(_JUMP, ())
     ]
-    if not is_upgraded(query):
+    lacks = {
+        "keeps the gates' role from blocking the chain": not is_upgraded(query),
+        "keeps a long activity log from slowing each gate's start": not has_index(query),
+    }
+    if what := " and ".join(purpose for purpose in lacks if lacks[purpose]):
         found.append(
-            "the database lacks an upgrade that keeps the gates' role from blocking the chain: "
+            f"the database lacks an upgrade that {what}: "
             "run `treeship-a2a init` as the role that owns its tables"
         )
     return found

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treeship_a2a.core.follower import START, Follower
 from treeship_a2a.core.halts import Halt
 from treeship_a2a.core.keys import Keyring
 from treeship_a2a.core.records import MAX_RECORD_BYTES, decode_record, decode_text
-from treeship_a2a.core.state import START, Follower, OrderBook
+from treeship_a2a.core.state import OrderBook
 from treeship_a2a.core.text import text_or_none, to_base64url
 from treeship_a2a.errors import InvalidRecord, LedgerBusy, WorkspaceError
 from treeship_a2a.files import WatchedPath, ensure_directory, read_limited, write_atomically

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 from treeship_a2a import files
 from treeship_a2a.errors import LedgerBusy, WorkspaceError
-from treeship_a2a.ledger.base import WRITE_PATIENCE, GateRow, Ledger, Query, Row, Search
+from treeship_a2a.ledger.base import IS_ORDER, WRITE_PATIENCE, GateRow, Ledger, Query, Row, Search
 
 _MAX_REPORT_BYTES = 1 << 20
 _SCHEMA = """
@@ -27,6 +27,7 @@ _SCHEMA = """
     );
     CREATE INDEX orders ON records (seq) WHERE kind <> 'blocked.v1';
 """
+_UPGRADE = f"CREATE INDEX IF NOT EXISTS orders_alone ON records (seq) WHERE {IS_ORDER}"
 SCHEMA_VERSION = 1
 #: Twice what the write-ahead log reaches before it starts over.
 _LOG_BYTES = 16 << 20
@@ -81,7 +82,7 @@ class SqliteLedger(Ledger):
         """The caller excludes others, as switching to WAL cannot wait for them."""
         try:
             with closing(sqlite3.connect(self.name)) as connection:
-                connection.executescript(f"{_NEW_FILE}; {_SCHEMA}")
+                connection.executescript(f"{_NEW_FILE}; {_SCHEMA} {_UPGRADE}")
         except sqlite3.Error as error:
             raise WorkspaceError(f"the ledger {self.name} cannot be created: {error}") from None
         files.give_to_directory_owner(Path(self.name))
@@ -139,6 +140,11 @@ class SqliteLedger(Ledger):
             yield self.rows(Search())
             # A gate that still reads this file must fail, not miss the orders given elsewhere.
             query("ALTER TABLE records RENAME TO records_before_move", ())
+
+    def upgrade(self) -> None:
+        if not self.watch("SELECT 1 FROM sqlite_master WHERE name = 'orders_alone'", ()):
+            with self.transaction() as query:
+                query(_UPGRADE, ())
 
     def revision(self) -> object:
         return self.watch("PRAGMA data_version", ()), self._generation

@@ -12,9 +12,11 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from treeship_a2a.core.ed25519 import SigningKey
+from treeship_a2a.core.follower import START, Entry, Follower
 from treeship_a2a.core.keys import RIGHTS, Key
 from treeship_a2a.core.receipts import VOUCHES, Refusal, voucher_for
 from treeship_a2a.core.records import (
+    ACTIVITY,
     BLOCKED,
     HALT,
     KEY,
@@ -29,7 +31,7 @@ from treeship_a2a.core.records import (
     sign_body,
     with_credentials,
 )
-from treeship_a2a.core.state import START, UNCHAINED, Entry, Follower
+from treeship_a2a.core.state import UNCHAINED
 from treeship_a2a.core.text import format_time, to_base64url, without_empty
 from treeship_a2a.errors import Halted, NoRight, OutcomeUnknown, WorkspaceError
 from treeship_a2a.ledger.base import WRITE_PATIENCE, Query, Row, searchable_columns
@@ -38,7 +40,7 @@ from treeship_a2a.ledger.workspace import KeyFile, successor_file
 
 #: Seconds of signing after which a batch commits, so that an order never waits long for the lock.
 _LOCK_HOLD = 0.05
-_UPTAKE_PATIENCE = 3.0
+_UPTAKE_PATIENCE, _ACTIVITY_PATIENCE = 3.0, 0.5
 #: A record's payload, its meta, and its time in seconds since the epoch.
 Content = tuple[dict[str, Any], dict[str, Any], float]
 
@@ -242,6 +244,11 @@ class Writer:
                 if not reader.ledger.remote:
                     with suppress(OSError):
                         reader.markers.write(order.id)
+
+    def sign_activity(self, payloads: Sequence[dict[str, Any]]) -> None:
+        with self.appending("refuse", _ACTIVITY_PATIENCE) as pen:
+            for payload in payloads:
+                pen.add(ACTIVITY, payload, {})
 
     def sign_refusals(self, refusals: Sequence[Refusal]) -> list[Halted]:
         """Record the first refusals, and as many more as time allows, in one commit."""

@@ -25,6 +25,8 @@ class Reading(NamedTuple):
     #: The standing halts that the ledger lacks, and those of other sources that it has lifted.
     loose: tuple[str, ...] = ()
     set_aside: frozenset[str] = frozenset()
+    #: `last_order`, unless a lift is known that the chain has lost.
+    vouched_order: str | None = None
 
 
 class Source(Protocol):

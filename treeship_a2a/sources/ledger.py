@@ -7,6 +7,7 @@ from math import inf
 
 from treeship_a2a.core.halts import LEDGER, Halt
 from treeship_a2a.core.records import Record
+from treeship_a2a.core.state import is_lift
 from treeship_a2a.core.text import parse_time
 from treeship_a2a.errors import InvalidInput
 from treeship_a2a.ledger.reader import Reader
@@ -64,9 +65,9 @@ class LedgerSource:
         halts = tuple(book.unlifted())
         loose = tuple(halt.id for halt in halts if book.orders[halt.id].digest in book.loose)
         set_aside = frozenset(book.lifts.keys() - book.issued.keys())
-        return Reading(
-            halts, (*self.reading.missed, *missed), follower.applied, last, loose, set_aside
-        )
+        vouched = None if any(map(is_lift, book.loose.values())) else last
+        sightings = (*self.reading.missed, *missed)
+        return Reading(halts, sightings, follower.applied, last, loose, set_aside, vouched)
 
     def _sighting(self, reader: Reader, halt: Halt, lift: Record) -> Sighting:
         position, until = reader.follower.held.get(lift.digest, lift.seq), time.time()

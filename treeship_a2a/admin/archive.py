@@ -1,0 +1,142 @@
+"""Moving old sessions' refusals and activity out of the ledger, and checking where they went."""
+
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from treeship_a2a.admin.confirmation import await_gates
+from treeship_a2a.admin.outcome import Outcome
+from treeship_a2a.admin.sessions import list_sessions, package_records, pruned_sessions
+from treeship_a2a.admin.terms import operator_name
+from treeship_a2a.admin.verify import verify_file
+from treeship_a2a.admin.workspace import Workspace
+from treeship_a2a.core.records import ACTIVITY, BLOCKED, SESSION, Record
+from treeship_a2a.core.state import pruned_by
+from treeship_a2a.core.text import count, format_time
+from treeship_a2a.errors import InvalidInput
+from treeship_a2a.files import new_file, sync_directory
+from treeship_a2a.ledger.base import Search
+
+#: Told what is being done, and to how many records so far.
+Progress = Callable[[str, int], None]
+
+#: Rows dropped in one commit, and the seconds then left to gates.
+_ROWS_AT_ONCE, _PAUSE = 1000, 0.002
+
+
+def prune(workspace: Workspace, age: float, archive: Path, progress: Progress) -> dict[str, Any]:
+    """Each step can be cut short, and a later run takes it from there."""
+    reader, cutoff = workspace.reader, format_time(max(time.time() - age, 0))
+    old = [
+        each for each in list_sessions(workspace) if each["seal"] and each["sealed_at"] <= cutoff
+    ]
+    seals = [reader.book.orders[each["seal"]] for each in old]
+    seals = [
+        seal
+        for seal in seals
+        if seal.session not in pruned_sessions(reader) or _has_rows(workspace, seal)
+    ]
+    workspace.writer.signing_key("lift")
+    reader.ledger.drop_all_but_orders(range(0))  # a role that may not finds out now
+    _prepare(archive)
+    for seal in seals:
+        _store(workspace, seal, package_file(archive, seal.session), progress)
+    with workspace.writer.appending("lift") as pen:
+        for seal in (seal for seal in seals if seal.session not in pruned_sessions(reader)):
+            span = {"first": seal.seq - seal.payload["count"], "last": seal.seq}
+            payload = {"action": "prune", "session": seal.session, "seal": seal.id, **span}
+            pen.add(SESSION, payload, {"by": operator_name(None)})
+    if pen.orders:  # a gate of version 0.1.0 would take a pruned tip for a rollback
+        await_gates(reader, pen.orders[-1], 3.0)
+    for seal in seals:
+        span_of_rows = pruned_by(pruned_sessions(reader)[seal.session])
+        for at in range(0, len(span_of_rows), _ROWS_AT_ONCE):
+            reader.ledger.drop_all_but_orders(span_of_rows[at : at + _ROWS_AT_ONCE])
+            progress(f"{seal.session}: dropped", at)
+            time.sleep(_PAUSE)
+    if seals:
+        reader.ledger.reclaim()
+    pruned = [
+        {
+            "session": seal.session,
+            "records": seal.payload["count"] + 1,
+            "package": str(package_file(archive, seal.session)),
+        }
+        for seal in seals
+    ]
+    return {"pruned": pruned, "archive": str(archive)}
+
+
+def check_archive(
+    workspace: Workspace, outcome: Outcome, archive: Path, progress: Progress
+) -> None:
+    """Add to the `outcome` of verifying the ledger whether the archive holds all that it lacks."""
+    pruned = pruned_sessions(workspace.reader)
+    for session, order in pruned.items():
+        if problem := _problem_with(
+            workspace, package_file(archive, session), order.payload["seal"], progress
+        ):
+            fault = {"problem": problem, "seq": order.seq, "record": order.id}
+            outcome |= {"ok": False, "fault": fault, "proven": [], "unproven": []}
+            return
+    outcome["proven"].append(
+        f"the archive holds the whole of {count(len(pruned), 'pruned session')}"
+    )
+    outcome["unproven"] = [each for each in outcome["unproven"] if "--archive" not in each]
+
+
+def package_file(archive: Path, session: str) -> Path:
+    return archive / f"{Path(session).name}.cbor"
+
+
+def _has_rows(workspace: Workspace, seal: Record) -> bool:
+    search = Search(seal.seq - seal.payload["count"], seal.seq, [BLOCKED, ACTIVITY])
+    return bool(workspace.reader.ledger.page(search, 1))
+
+
+def _prepare(archive: Path) -> None:
+    try:
+        archive.mkdir(parents=True, exist_ok=True)
+        sync_directory(archive.parent)
+        for unfinished in archive.glob(".ssn_*.partial"):
+            unfinished.unlink(missing_ok=True)
+    except OSError as error:
+        raise InvalidInput(
+            f"{archive} cannot be written ({error.strerror}): nothing was pruned"
+        ) from None
+
+
+def _store(workspace: Workspace, seal: Record, path: Path, progress: Progress) -> None:
+    def counted() -> Iterator[bytes]:
+        for number, data in enumerate(package_records(workspace, seal)):
+            if not number % _ROWS_AT_ONCE:
+                progress(f"{seal.session}: exported", number)
+            yield data
+
+    try:
+        if not path.exists() and seal.session not in pruned_sessions(workspace.reader):
+            with new_file(path, overwrite=False) as file:
+                file.writelines(counted())
+                file.flush()
+                # Before it takes its name, as the archive is to hold nothing but good packages.
+                problem = _problem_with(workspace, Path(file.name), seal.id, progress)
+                if problem:
+                    raise InvalidInput(f"the session {seal.session} does not verify: {problem}")
+        elif problem := _problem_with(workspace, path, seal.id, progress):
+            raise InvalidInput(problem)
+    except InvalidInput as error:
+        raise InvalidInput(f"{error}. Nothing was pruned") from None
+
+
+def _problem_with(workspace: Workspace, path: Path, seal_id: str, progress: Progress) -> str | None:
+    try:
+        with path.open("rb") as file:
+            root = workspace.reader.config.root
+            outcome = verify_file(file, root, lambda number: progress("checked", number))
+    except OSError as error:
+        return f"{path} cannot be read: {error.strerror}"
+    if not outcome["ok"]:
+        return f"in {path}, {outcome['fault']['problem']}"
+    is_same = outcome.get("timeline") and outcome["timeline"][-1]["id"] == seal_id
+    return None if is_same else f"{path} does not end with the ledger's seal {seal_id}"

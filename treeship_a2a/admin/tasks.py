@@ -1,0 +1,227 @@
+"""What runs now, what ran, and what a halt would hit."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from treeship_a2a.admin.fleet import Report, name_gates, read_gates
+from treeship_a2a.core.activity import Batch, Group, batch_in
+from treeship_a2a.core.actors import CONTEXT, EVERYONE, MAX_ID_LENGTH, caller_key, parent_among
+from treeship_a2a.core.halts import Halt, HaltSet
+from treeship_a2a.core.listing import describe_actors, question_about, time_or_none
+from treeship_a2a.core.records import ACTIVITY, decode_record
+from treeship_a2a.core.reports import ANSWER, QUESTION, open_signed
+from treeship_a2a.core.state import pruned_by
+from treeship_a2a.core.text import count, format_time, parse_time
+from treeship_a2a.errors import InvalidInput, InvalidRecord, OrderRejected, TreeshipError
+from treeship_a2a.ledger.base import Search
+from treeship_a2a.ledger.reader import Reader
+
+#: Seconds that gates have to answer, and within which they log a task.
+_PATIENCE, _TIME_TO_LOG = 1.5, 3.2
+#: Seconds for which the id of a task that has ended is still recognised.
+_RECENT = 7 * 86_400
+NOT_RUNNING = "matches nothing that is running"
+_UNKNOWN_END = "not known to have ended"
+_ROW: Report = {
+    **dict.fromkeys(["task_id", "context_id", "actor", "trust", "agent", "parent_task_id"]),
+    **dict.fromkeys(["host", "pid", "started_at", "ended_at", "age", "state"]),
+    **dict.fromkeys(["threads", "processes"], 0),
+    "acting_for": [],
+}
+
+
+def list_tasks(
+    reader: Reader, actor: str | None = None, since: str | None = None, until: str | None = None
+) -> Report:
+    """The bounds are times as the ledger spells them. With either, what ran is listed too."""
+    wanted = Halt("", actor or EVERYONE)
+    listing = running_under(reader, wanted)
+    if since or until:
+        first, last = parse_time(since) if since else 0, parse_time(until) if until else inf
+        if first > last:
+            raise InvalidInput("--since is later than --until")
+        running = listing["tasks"]
+        live = {(row["task_id"], row["host"]) for row in running}
+        ran = _ran_under(reader, wanted, first, last, listing["notes"])
+        ran = [row for row in ran if row["ended_at"] or (row["task_id"], row["host"]) not in live]
+        ended = {(row["task_id"], row["host"]) for row in ran}
+        ran += [
+            row
+            for row in running
+            if (not until or (row["started_at"] or "") <= until)
+            and (row["state"] == "running" or (row["task_id"], row["host"]) not in ended)
+        ]
+        listing["tasks"] = sorted(ran, key=lambda row: row["started_at"] or "")
+        listing["total"] += len(ran) - len(running)
+    return listing
+
+
+def running_under(reader: Reader, halt: Halt) -> Report:
+    """Ask every gate for the tasks and survivors that `halt` covers, or would."""
+    reader.refresh()
+    live, vanished = read_gates(reader)
+    serving = [gate for gate in live if {"admission", "running"} & {*gate["coverage"]}]
+    answers = _ask(reader, [gate for gate in serving if "questions" in gate["understands"]], halt)
+    rows, callers, notes, now = [], Counter[tuple[str, ...]](), [], time.time()
+    for gate in (gate for gate in serving if gate["id"] in answers):
+        answer, where = answers[gate["id"]], {"host": gate["host"], "pid": gate["pid"]}
+        for task in answer["tasks"]:
+            age = round(now - parse_time(task["started_at"]), 1) if task["started_at"] else None
+            rows.append({**_ROW, **task, **where, "age": age})
+        callers.update({(*names,): number for *names, number in answer["callers"]})
+        if (listed := len(answer["tasks"])) < answer["total"]:
+            notes.append(
+                f"the list of {name_gates([gate])} is cut: it shows the oldest {listed:,} of "
+                f"{answer['total']:,}, and --actor narrows it"
+            )
+    is_cut = bool(notes)
+    rows += [
+        {**_ROW, "host": gate["host"], "pid": gate["pid"], "state": "survivor", "processes": 1}
+        for gate in vanished
+        for _ in gate["survivors"] * gate["dead"]
+    ]
+    silent = [gate for gate in serving if gate["id"] not in answers]
+    silent += [gate for gate in vanished if not gate["dead"] and gate["coverage"] != ["check"]]
+    causes = "is silent, has no enrolled key or is too old to say"
+    return {
+        "not_known": f"what runs on {name_gates(silent)}, which {causes}" if silent else None,
+        "total": len(rows) + sum(each["total"] - len(each["tasks"]) for each in answers.values()),
+        "cut": is_cut,
+        "tasks": sorted(rows, key=lambda row: row["started_at"] or ""),
+        "callers": _by_caller(callers),
+        "services": sorted({service for *_, service in callers if service}),
+        "gates": len(answers),
+        "notes": notes,
+    }
+
+
+def owner_of(reader: Reader, halt: Halt) -> str | None:
+    """Check that a halt of one task or conversation names a real one. Returns whose that is."""
+    if halt.caller:
+        return halt.caller
+    try:
+        listing = running_under(reader, halt)
+        rows = listing["tasks"] or _ran_under(reader, halt, time.time() - _RECENT, inf, [])
+        deadline = time.monotonic() + _TIME_TO_LOG
+        while (
+            not rows
+            and listing["gates"]
+            and not listing["not_known"]
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.2)  # it may only just have ended
+            rows = _ran_under(reader, halt, time.time() - 60, inf, [])
+    except TreeshipError as error:
+        listing, rows = {"not_known": f"what runs, as {error}"}, []
+    if not rows and not listing["not_known"]:
+        raise OrderRejected(
+            f"{halt.actor} {NOT_RUNNING}, nor anything that ran in the last week, so no halt was "
+            "given. Ids match exactly: `tasks` lists them"
+        )
+    if not halt.actor.startswith(CONTEXT):
+        return None
+    ids, context = (
+        {row["task_id"] for row in rows},
+        halt.actor.removeprefix(CONTEXT)[:MAX_ID_LENGTH],
+    )
+    own = [row for row in rows if row["context_id"] == context and row["parent_task_id"] not in ids]
+    owners = sorted({caller_key(row["actor"]): row["actor"] for row in own}.values())
+    if len(owners) != 1:
+        found = (
+            f"is used by {', '.join(owners[:20])}" if owners else "has no caller that can be seen"
+        )
+        raise OrderRejected(f"{halt.actor} {found}: say whose with --caller. No halt was given")
+    return str(owners[0])
+
+
+def _by_caller(callers: Counter[tuple[str, ...]]) -> list[Report]:
+    totals: Counter[tuple[str, str]] = Counter()
+    for (actor, trust, _), number in callers.items():
+        totals[actor, trust] += number
+    return [{"actor": a, "trust": trust, "running": n} for (a, trust), n in totals.most_common()]
+
+
+def _ask(reader: Reader, gates: list[Report], halt: Halt) -> dict[str, Report]:
+    """The answers, by the gate's id. Each is signed, and names this one question."""
+    ledger, question, answers = reader.ledger, QUESTION + os.urandom(12).hex(), {}
+    awaited = {f"{ANSWER}{question}{gate['id']}": gate["id"] for gate in gates}
+    if not gates:
+        return {}
+    ledger.report_gate(question, question_about(halt))
+    try:
+        ledger.announce()
+        deadline = time.monotonic() + _PATIENCE + len(gates) / 200
+        while awaited and time.monotonic() < deadline:
+            time.sleep(0.02)
+            for row, data, _ in ledger.gate_reports(60, ANSWER + question):
+                ledger.remove_gate(row)
+                gate = awaited.pop(row, None)
+                with suppress(ValueError, TypeError, LookupError, RecursionError):
+                    answer = open_signed(data, reader.keyring)
+                    if gate and answer["row"] == row and (answer["verified"] or not ledger.remote):
+                        answers[gate] = answer
+    finally:
+        ledger.remove_gate(question)
+    return answers
+
+
+def _ran_under(
+    reader: Reader, halt: Halt, first: float, last: float, notes: list[str]
+) -> list[Report]:
+    """The logged tasks that `halt` would have covered, and that ran at some time in the span."""
+    halts, unlogged = HaltSet([halt]), 0
+    rows: dict[tuple[Any, ...], Report] = {}
+    for batch in _batches(reader, first, notes):
+        unlogged += sum(batch.unlogged.values())
+        for group in (group for group in batch.groups if _may_cover(halts, group)):
+            common = {**_ROW, **describe_actors(group.actors), "host": batch.host}
+            for task, context, parents, began, ended, outcome in group.entries():
+                if halt.names_an_id:
+                    actors = group.actors._replace(claimed=(*group.actors.claimed, *parents))
+                    if not halts.match(actors, group.work, 0, (task, context)):
+                        continue
+                if began / 1000 <= last and (ended or inf) / 1000 >= first:
+                    rows[batch.gate, task, began] = common | {
+                        "task_id": task,
+                        "context_id": context,
+                        "parent_task_id": parent_among(parents) if parents else None,
+                        "started_at": time_or_none(began / 1000),
+                        "ended_at": time_or_none((ended or 0) / 1000),
+                        "state": outcome or _UNKNOWN_END,
+                    }
+    if unlogged:
+        notes.append(
+            f"gates only counted {count(unlogged, 'more task')}, of any actor: see `verify`"
+        )
+    return [*rows.values()]
+
+
+def _may_cover(halts: HaltSet, group: Group) -> bool:
+    if not halts.by_id:
+        return bool(halts.match(group.actors, group.work, 0))
+    name = halts.all[0].actor.partition("://")[2][:MAX_ID_LENGTH]
+    return name.encode(errors="replace") in group.tasks or not name.replace("-", "").isalnum()
+
+
+def _batches(reader: Reader, since: float, notes: list[str]) -> Iterator[Batch]:
+    start, doubtful = format_time(max(since, 0)), 0
+    for row in reader.ledger.rows(Search(kinds=[ACTIVITY], since=start)):
+        try:
+            record = decode_record(row.record)
+            reader.keyring.signer_of(record, position=row.seq)
+            yield batch_in(record)
+        except InvalidRecord:
+            doubtful += 1
+    if doubtful:
+        notes.append(f"{count(doubtful, 'record')} of activity did not verify, and were left out")
+    orders = reader.book.orders.copy()
+    seals = (
+        orders.get(str(each.payload.get("seal"))) for each in orders.values() if pruned_by(each)
+    )
+    if (pruned := max((seal.timestamp for seal in seals if seal), default="")) >= start:
+        notes.append(f"what ran before {pruned} has been pruned, and is in the archive")
