@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 from support import isolation
 from support.commands import ROOT, environment, output_of, python
-from support.servers import serve_in_process, serve_in_thread
+from support.servers import proxy_to, serve_in_process, serve_in_thread
 
 from treeship_a2a import Workspace
 from treeship_a2a.gate.monitor import monitors
@@ -68,6 +68,13 @@ def serve(stack):
 def spawn(stack, effects):
     """Serve the test agent in a process of its own."""
     return lambda **options: stack.enter_context(serve_in_process(effects, **options))
+
+
+@pytest.fixture
+def proxy(stack):
+    """Run the `proxy` command in front of a URL."""
+    pytest.importorskip("aiohttp", reason="the proxy extra is not installed")
+    return lambda *words, **env: stack.enter_context(proxy_to(*words, **env))
 
 
 @pytest.fixture(scope="session")

@@ -26,10 +26,10 @@ def environment(name, *requirements):
 
 
 def main():
-    python = environment(".venv-test", "-e", ".[test,lint,mcp,postgres]")
+    python = environment(".venv-test", "-e", ".[test,lint,mcp,postgres,proxy]")
     environment(".venv-sdk03", "-e", ".", "a2a-sdk[http-server,grpc]==0.3.26")
     npm, scripts = shutil.which("npm"), ROOT / "tests" / "js"
-    if npm and not (scripts / "node_modules").exists():
+    if npm and not (scripts / "node_modules" / "express").exists():
         options = ["--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts", "--silent"]
         subprocess.run([npm, "install", *options], cwd=scripts, check=False)
     workers = str(min(2 * (os.cpu_count() or 1), 8))

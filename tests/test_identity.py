@@ -1,14 +1,9 @@
 """Who the caller is, wherever the one line stands and however the app is put together."""
 
-import time
-
-import jwt
 import pytest
 from a2a.server import routes as sdk_routes
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from fastapi import APIRouter, FastAPI
-from identity import identify_by_gateway, identify_by_jwt
+from identity import identify_by_gateway
 from starlette.applications import Starlette
 from starlette.authentication import AuthCredentials, SimpleUser
 from starlette.middleware import Middleware
@@ -163,25 +158,6 @@ def test_unused_credentials_are_warned_of_once(workspace, serve, effects, caplog
         assert outcome(url, effects, as_user("hunter2")) == "served"
     assert caplog.text.count("Authorization header but no authenticated caller") == 1
     assert "hunter2" not in caplog.text
-
-
-def test_the_jwt_recipe(workspace, serve, effects):
-    issuer, app = Ed25519PrivateKey.generate(), make_app(effects)
-    public = issuer.public_key().public_bytes(
-        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-    )
-    identify_by_jwt(app, public.decode(), "agents")
-    url = serve(app)
-
-    def signed_in(name):
-        claims = {"sub": name, "aud": "agents", "exp": time.time() + 600}
-        return as_user(jwt.encode(claims, issuer, "EdDSA"))
-
-    workspace.halt("agent://auth0|123")
-    assert outcome(url, effects, signed_in("auth0|123")) == "halted"
-    assert outcome(url, effects, signed_in("auth0|456")) == "served"
-    assert post(url, "touch forged", as_user("forged")).status_code == 401
-    assert not (effects / "forged").exists()
 
 
 def test_the_gateway_recipe(workspace, serve, effects):

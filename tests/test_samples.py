@@ -41,3 +41,9 @@ def test_the_fleet(home, postgres):
     output = sample("fleet.py", home)
     assert (output.count(": done: work"), output.count("halted (do not retry)")) == (6, 3)
     assert "gates: 3 enforcing, 0 lagging" in output
+
+
+def test_the_proxy(home, proxy):
+    output = sample("proxy.py", home)
+    assert "1 running task stopped" in output
+    assert "Its end is reported by the agent, not observed" in output

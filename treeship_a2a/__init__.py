@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from treeship_a2a.integrations.client import card_extension as card_extension
     from treeship_a2a.integrations.client import guard_client as guard_client
     from treeship_a2a.integrations.executor import guard_executor as guard_executor
+    from treeship_a2a.integrations.jwt_caller import JWTCaller as JWTCaller
     from treeship_a2a.integrations.refusals import refusal_from as refusal_from
 
 # Imported on first use, so that the hook and the command never load starlette or a2a-sdk.
@@ -25,6 +26,7 @@ _MODULES = {
     "HaltMiddleware": "integrations.asgi",
     "Halted": "errors",
     "InvalidRecord": "errors",
+    "JWTCaller": "integrations.jwt_caller",
     "TreeshipError": "errors",
     "Unavailable": "errors",
     "Workspace": "admin.public",
@@ -39,7 +41,7 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = list(_MODULES)
+    __all__ = [name for name in _MODULES if name != "JWTCaller"]  # which needs an extra
 
     def __getattr__(name: str) -> object:
         if name not in _MODULES:

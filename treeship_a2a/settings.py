@@ -100,6 +100,10 @@ def is_strict(given: bool | None = None) -> bool:
     return os.environ.get("TREESHIP_STRICT", "").strip() != "0" if given is None else given
 
 
+def gateway_secret() -> str | None:
+    return _secret("TREESHIP_A2A_GATEWAY_SECRET")
+
+
 def key_passphrase(given: str | None = None) -> str | None:
     return given or _secret("TREESHIP_A2A_PASSPHRASE")
 

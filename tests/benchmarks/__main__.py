@@ -13,6 +13,7 @@ GROUPS = (
     "idle",
     "verify",
     "activity",
+    "proxy",
     "scale",
     "sources",
     "operations",

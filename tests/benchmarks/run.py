@@ -11,7 +11,7 @@ if __name__ == "__main__":
     sys.path[0] = str(ROOT / "tests")
     from run import environment
 
-    python = environment(".venv-bench", "-e", ".[bench,mcp,postgres]")
+    python = environment(".venv-bench", "-e", ".[bench,mcp,postgres,proxy]")
     paths = os.pathsep.join(str(ROOT / name) for name in ("tests", "samples"))
     command = [python, "-m", "benchmarks", *sys.argv[1:]]
     sys.exit(

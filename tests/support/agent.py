@@ -205,3 +205,7 @@ def guarded_app(effects, **options):
 
 def from_environment():
     return guarded_app(os.environ["EFFECTS"])
+
+
+def unguarded_from_environment():
+    return make_app(os.environ["EFFECTS"])

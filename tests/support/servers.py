@@ -1,3 +1,5 @@
+import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -6,10 +8,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
+import pytest
 import uvicorn
 from stage import free_port, wait_for_port
 
-from support.commands import environment, eventually
+from support.clients import http
+from support.commands import COMMAND, ROOT, environment, eventually
+
+JS = ROOT / "tests" / "js"
 
 
 @contextmanager
@@ -66,3 +72,28 @@ def serve_in_process(
             for child in children:  # a pool's workers outlive a server that a signal ends
                 with suppress(psutil.Error):
                     child.kill()
+
+
+@contextmanager
+def proxy_to(upstream, *options, **env):
+    command = [*COMMAND, "proxy", upstream, "--port", "0", "--format", "json", *map(str, options)]
+    with subprocess.Popen(command, env=environment(**env), stdout=subprocess.PIPE) as process:
+        try:
+            url = json.loads(process.stdout.readline())["url"].rstrip("/")
+            http.get(url + "/is-it-up")
+            yield Served(url, process)
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def serve_in_node(effects):
+    if not shutil.which("node") or not (JS / "node_modules" / "express").exists():
+        pytest.skip("Node and @a2a-js/sdk are not installed: tests/run.py installs the SDK")
+    port = free_port()
+    with subprocess.Popen(["node", JS / "agent.js", str(port), effects]) as process:
+        try:
+            wait_for_port(port, process)
+            yield Served(f"http://127.0.0.1:{port}", process)
+        finally:
+            process.kill()

@@ -9,7 +9,14 @@ from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, uris_of
 from treeship_a2a.core.halts import SCOPES, Halt, HaltSet
 from treeship_a2a.core.receipts import GUARD_STAGES
 from treeship_a2a.core.records import Record
-from treeship_a2a.core.reports import HEARTBEAT, OUTCOMES, PRESUMED_WORKING_FOR, UNGUARDED
+from treeship_a2a.core.reports import (
+    HEARSAY,
+    HEARTBEAT,
+    OUTCOMES,
+    PRESUMED_WORKING_FOR,
+    PROXY,
+    UNGUARDED,
+)
 from treeship_a2a.core.text import count
 from treeship_a2a.errors import LedgerBusy, WorkspaceError
 from treeship_a2a.ledger.reader import Reader
@@ -22,6 +29,7 @@ _ADVICE = {
     "gate": "kill it if it is frozen or cut off; if it is gone, run `gates forget` with its host",
     "process": "kill it on that host",
     "delegated task": "cancel it there, or halt that agent",
+    "agent's task": "the agent has not said that it ended: stop or restart that agent",
     "queued job": "wait for it, or have the worker call checkpoint(context)",
     UNGUARDED: "a halt cannot reach it: restart that gate's process",
 }
@@ -148,6 +156,8 @@ def _summary(
         notes.append(
             f"{name_gates(older)} is too old to end or report its tasks' threads and processes"
         )
+    if proxies := [g for g in live if g["tasks"]["stopped"] and PROXY in g["coverage"]]:
+        notes.append(f"behind the proxy on {name_gates(proxies)}, each task's end is {HEARSAY}")
     return {
         "confirmed": bool(live) and hosts >= expect_hosts and not survivors,
         "not_known": silent

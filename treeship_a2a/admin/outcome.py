@@ -5,6 +5,7 @@ from typing import Any
 
 from treeship_a2a.core.audit import Audit, Fault
 from treeship_a2a.core.ed25519 import format_public_key
+from treeship_a2a.core.reports import HEARSAY
 from treeship_a2a.core.text import count
 
 Outcome = dict[str, Any]
@@ -62,6 +63,8 @@ def _caveats(audit: Audit) -> Iterator[str]:
     if findings.ignored_cancellations:
         tasks = count(findings.ignored_cancellations, "task")
         yield f"that {tasks} stopped, where the receipt names survivors or the work finished first"
+    if findings.reported:
+        yield f"that {count(findings.reported, 'task')} behind a proxy ended, which is {HEARSAY}"
     if findings.unaccounted:
         yield f"that the threads and subprocesses of {count(findings.unaccounted, 'task')} ended"
     for what, number in findings.not_understood.items():

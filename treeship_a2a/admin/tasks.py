@@ -185,6 +185,7 @@ def _ran_under(
                     actors = group.actors._replace(claimed=(*group.actors.claimed, *parents))
                     if not halts.match(actors, group.work, 0, (task, context)):
                         continue
+                rows.pop((batch.gate, None, began) if group.is_update else (), None)  # named since
                 if began / 1000 <= last and (ended or inf) / 1000 >= first:
                     rows[batch.gate, task, began] = common | {
                         "task_id": task,

@@ -1,12 +1,10 @@
 """`console` and `tokens`."""
 
-import socket
-
 import click
 
 from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.cli.common import Invocation, fields, invoked, shared_options
-from treeship_a2a.errors import InvalidInput
+from treeship_a2a.cli.serving import listen
 
 
 @click.command()
@@ -20,14 +18,7 @@ def console(invocation: Invocation, host: str, port: int) -> None:
     from treeship_a2a.console import create_app
 
     workspace = invocation.open(signing=True)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        raise InvalidInput(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    address = f"[{host}]" if family == socket.AF_INET6 else host
-    url = f"http://{address}:{listener.getsockname()[1]}/"
+    listener, url = listen(host, port)
     known = Tokens(workspace.path)
     secret = None if known.were_ever_made() else known.add("first-operator", TOKEN_RIGHTS)
     # A fragment is never sent, so the token stays out of access logs.

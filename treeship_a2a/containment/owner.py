@@ -12,7 +12,7 @@ from treeship_a2a.containment import origins
 
 EXECUTOR, ASYNCIO_TASK, THREAD = "executor", "asyncio task", "thread"
 POOL_WORK, PROCESS, DELEGATION = "pool job", "process", "delegated task"
-QUEUED_JOB = "queued job"
+QUEUED_JOB, REMOTE_TASK = "queued job", "agent's task"
 
 #: The modules whose callbacks on an asyncio task mean that something waits for it.
 _AWAITERS = ("asyncio.", "anyio.")

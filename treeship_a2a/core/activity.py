@@ -91,9 +91,9 @@ def batch_in(record: Record) -> Batch:
     return batch._replace(groups=groups)
 
 
-def _group(caller: Any, claimed: Any, service: Any, *rest: Any) -> Group:
-    group = Group(Actors(tuple(caller), tuple(claimed), tuple(service)), *rest)
-    names = [*caller, *claimed, *service, group.work, group.applied or ""]
+def _group(caller: Any, claimed: Any, service: Any, agents: Any, *rest: Any) -> Group:
+    group = Group(Actors(tuple(caller), tuple(claimed), tuple(service), tuple(agents)), *rest)
+    names = [*caller, *claimed, *service, *agents, group.work, group.applied or ""]
     if not is_list_of(names, str) or (type(group.size), type(group.tasks)) != (int, bytes):
         raise TypeError
     return group

@@ -22,6 +22,8 @@ class Actors(NamedTuple):
     caller: tuple[str, ...] = ()
     claimed: tuple[str, ...] = ()
     service: tuple[str, ...] = ()
+    #: Those of `claimed` that a verified token names as its agents.
+    agents: tuple[str, ...] = ()
 
 
 #: A task's id and its context's.

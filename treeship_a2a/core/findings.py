@@ -26,6 +26,8 @@ class Findings:
         self.refusals = self.summarised = self.vouched = self.ignored_cancellations = 0
         #: Stopped tasks whose receipts do not say what became of their threads and processes.
         self.unaccounted = 0
+        #: Those that were stopped behind a proxy.
+        self.reported = 0
         self.by_actor: Counter[tuple[str, str, str]] = Counter()
         self.by_stage: Counter[str] = Counter()
         self.by_halt: Counter[str] = Counter()
@@ -84,7 +86,9 @@ class Findings:
                 f"{case.source!s:.40}" + " (unsigned)" * bool(case.unsigned),
                 refusals,
             )
-        if case.executor not in (None, "ended"):
+        if case.executor == "reported":
+            self.reported += refusals
+        elif case.executor not in (None, "ended"):
             self.ignored_cancellations += refusals
         if stage == "running" and case.contained is None:
             self.unaccounted += refusals

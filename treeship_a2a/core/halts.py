@@ -167,7 +167,7 @@ class HaltSet:
         """The halt that stops `work` for these actors. One that names an actor beats `*`."""
         if not self.all:
             return None
-        caller, claimed, service = actors
+        caller, claimed, service, _ = actors
         for actor in caller + claimed + service if caller else (*claimed, *service, ANONYMOUS):
             key = canonical(actor)
             if key in self._by_target or key[: self._shortest] in self._beginnings:
@@ -223,7 +223,7 @@ def _trust_in(actor: str, actors: Actors) -> str:
     if actor in actors.caller:
         return "authenticated"
     if actor in actors.claimed:
-        return "claimed"
+        return "token" if actor in actors.agents else "claimed"
     return "configured" if actor in actors.service else "anonymous"
 
 

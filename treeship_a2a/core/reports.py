@@ -17,6 +17,8 @@ GONE_AFTER = 2.0
 PRESUMED_WORKING_FOR = 86_400.0
 #: What has become of the tasks that a halt covers. Those `ignored` have survivors.
 OUTCOMES = ("stopping", "stopped", "ignored")
+#: What a proxy lists in its coverage, and says of the ends that it is told of.
+PROXY, HEARSAY = "proxy", "reported by the agent, not observed"
 #: The kind of survivor that reached no guard.
 UNGUARDED = "unguarded work"
 

@@ -66,7 +66,7 @@ def _is_authenticated(refusal: Refusal) -> bool:
 
 def cost_of(refusal: Refusal) -> int:
     """Long text counts twice, as a large row can leave half of its page empty."""
-    actor, (caller, _, service) = (
+    actor, (caller, _, service, _) = (
         refusal.verdict.actor[:MAX_RECORDED_LENGTH],
         refusal.verdict.actors,
     )

@@ -170,7 +170,7 @@ class Gate:
 
     def _actors(self, actor: str | None) -> Actors:
         # Half the time of calling the class, which shows in `check`.
-        return tuple.__new__(Actors, (uris_of(actor) or self.service, (), self.service))
+        return tuple.__new__(Actors, (uris_of(actor) or self.service, (), self.service, ()))
 
 
 def ready() -> bool:

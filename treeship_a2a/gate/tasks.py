@@ -82,6 +82,12 @@ class Run(Owner):
         for log, admission in self.admissions.items():
             log.add(admission, self._line)
 
+    def learn_ids(self, ids: Ids) -> None:
+        """For work whose ids come with its first answer. A halt may already name them."""
+        self.task_id, self.ids = ids[0], ids
+        if not _stop_if_halted(self) and self._line:
+            self._line[:2] = ids
+
     def end(self, outcome: str) -> None:
         if self._line and not self._line[-1]:
             self._line[-2:] = time.time(), outcome
@@ -129,16 +135,21 @@ def checkpoint(context: Any = None) -> None:
             "checkpoint() found no guarded task: pass the executor's context, and check that "
             "HaltMiddleware or guard_executor guards the executor"
         )
-    for duty in () if run.stopped_by else run.duties:
-        decision = duty.gate.decide(duty.actors, None, run.ids)
-        if isinstance(decision, Verdict) and decision.halt.stops_running:
-            stop_runs([(run, (duty, decision))])
+    _stop_if_halted(run)
     if run.stopped_at:
         halted = Halted(run.stopped_by[1].halt.id if run.stopped_by else None)
         # Only the first passes for the stop, or a loop that catches each would be cleanup.
         if (hold := current_hold()) and hold.told_at is None:
             hold.told_at, vars(halted)["is_stop"] = time.monotonic(), True
         raise halted
+
+
+def _stop_if_halted(run: Run) -> bool:
+    for duty in () if run.stopped_by else run.duties:
+        decision = duty.gate.decide(duty.actors, None, run.ids)
+        if isinstance(decision, Verdict) and decision.halt.stops_running:
+            stop_runs([(run, (duty, decision))])
+    return run.stopped_by is not None
 
 
 def stop_runs(covered: Iterable[tuple[Run, tuple[Duty, Verdict] | None]]) -> None:

@@ -77,7 +77,7 @@ class Ticket(NamedTuple):
     actors: Actors
     has_credentials: bool
     doubt: str | None
-    has_too_many_claims: bool
+    rejection: identity.Rejection | None
 
 
 class _Abort(BaseException):
@@ -180,16 +180,18 @@ class Admission:
         if self._ticket and scope.get("user") is self._user and not (anew and entrance.name_caller):
             return self._ticket
         self._user = scope.get("user")
-        name, doubt = identity.name_of(self._user), None
+        found, doubt = identity.Identity(), None
         if entrance.name_caller:
             try:
-                name = await identity.ask_for_name(entrance.name_caller, scope) or name
+                found = await identity.ask_for_name(entrance.name_caller, scope)
             except Exception as error:
                 doubt = f"actor= raised {error!r}"
+        name = found.name or identity.name_of(self._user)
         claimed, has_too_many = identity.read_claims(scope["headers"])
         has_credentials = not name and b"authorization" in dict(scope["headers"])
-        actors = Actors(uris_of(name), claimed, entrance.gate.service)
-        self._ticket = Ticket(id(entrance), actors, has_credentials, doubt, has_too_many)
+        actors = Actors(uris_of(name), found.agents + claimed, entrance.gate.service, found.agents)
+        rejection = found.rejection or (identity.TOO_MANY_CLAIMS if has_too_many else None)
+        self._ticket = Ticket(id(entrance), actors, has_credentials, doubt, rejection)
         return self._ticket
 
     def unguarded_work(self) -> Unguarded | None:
@@ -237,14 +239,14 @@ class Admission:
     def _objection(self, ticket: Ticket) -> Verdict | Refused | None:
         self._is_objected_to = False  # first, so that no report made meanwhile leaves it out
         objection = self.entrance.gate.decide(ticket.actors, ticket.doubt)
-        if objection is None and not ticket.has_too_many_claims:
+        if objection is None and not ticket.rejection:
             return None
         self._is_objected_to = True
         self._body.keep_all()
-        is_halted = isinstance(objection, Verdict)
-        return (
-            identity.TooManyClaims() if ticket.has_too_many_claims and not is_halted else objection
-        )
+        # A halted caller hears of its halt, but a stranger with no token hears of nothing.
+        if isinstance(objection, Verdict) and ticket.rejection is identity.TOO_MANY_CLAIMS:
+            return objection
+        return ticket.rejection.error() if ticket.rejection else objection
 
     def _could_be_waived(self, objection: Verdict | Refused) -> bool:
         """Whether the app may yet name the caller, and that could lift the objection."""
@@ -280,7 +282,10 @@ class Admission:
         """Prepare the refusal of `work`. Judged anew, as a body can take any time to arrive."""
         ticket, gate = await self.ticket(), self.entrance.gate
         if work and work.is_unread:  # a fault in `actor=` must not refuse the app's uploads
-            ticket = ticket._replace(doubt=None)
+            is_of_claims = ticket.rejection is identity.TOO_MANY_CLAIMS
+            ticket = ticket._replace(
+                doubt=None, rejection=ticket.rejection if is_of_claims else None
+            )
         if work is None or (objection := self._objection(ticket)) is None:
             return False
         if isinstance(objection, Verdict):

@@ -23,7 +23,7 @@ from treeship_a2a.integrations.admission import (
 )
 from treeship_a2a.integrations.delegation import STOP_HEADER
 from treeship_a2a.integrations.executor_job import ExecutorJob, Method, MutedQueue
-from treeship_a2a.integrations.identity import read_claims
+from treeship_a2a.integrations.identity import TOO_MANY_CLAIMS, read_claims
 from treeship_a2a.integrations.protocol import WORKING
 from treeship_a2a.integrations.refusals import SURVIVORS_KEY
 from treeship_a2a.integrations.supervisor import Subject, admits, supervise
@@ -215,12 +215,13 @@ def _guard(executor: Any) -> Guard:
 def _subject(gate: Gate, call: Any, ticket: Ticket | None) -> Subject:
     """The middleware's actors, with those that the SDK's call context adds."""
     if ticket:
-        _, (caller, claimed, _), _, doubt, has_too_many = ticket
+        _, (caller, claimed, _, agents), _, doubt, rejection = ticket
     else:  # the server's own limit on headers has applied
-        caller, doubt = (), None
+        caller, agents, doubt = (), (), None
         claimed, has_too_many = read_claims(sdk.headers_of(call) if call else (), sys.maxsize)
+        rejection = TOO_MANY_CLAIMS if has_too_many else None
     user = uris_of(sdk.user_name_of(call))
     # Beside an identity, the SDK's name is a display name, which must earn no exemption.
     if caller and user != caller:
         claimed += user
-    return Subject(gate, Actors(caller or user, claimed, gate.service), doubt, has_too_many)
+    return Subject(gate, Actors(caller or user, claimed, gate.service, agents), doubt, rejection)

@@ -107,5 +107,5 @@ class ExecutorJob(Job):
 
     async def end(self, ending: Ending) -> None:
         has_task = bool(self.state or (self._fenced and self._fenced.has_task))
-        event = sdk.final_event(self._context, *ending, has_task=has_task)
+        event = sdk.final_event(self._context, *ending[:3], has_task=has_task)
         await self._queue.enqueue_event(event)

@@ -45,7 +45,7 @@ class _Task(ScopedJob):
         await self._worker.cancel_task({"id": self.task_id})
 
     async def end(self, ending: Ending) -> None:
-        state, text, metadata = ending
+        state, text, metadata, _ = ending
         message = {
             "role": "agent",
             "message_id": str(uuid4()),

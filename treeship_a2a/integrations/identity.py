@@ -3,30 +3,53 @@
 from collections.abc import Awaitable, Callable, Iterable
 from inspect import isawaitable
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.requests import Request
 from starlette.types import Scope
 
 from treeship_a2a.core.actors import uris_of
-from treeship_a2a.errors import Refused
+from treeship_a2a.errors import Refused, Unavailable
 
 ACTOR_HEADER, VIA_HEADER = b"treeship-actor", b"treeship-via"
 #: For all of a request's Treeship-Actor and Treeship-Via headers together.
 MAX_CLAIM_BYTES, MAX_CLAIMS = 32 * 1024, 256
 
-ActorCallable = Callable[[Request], Awaitable[str | None] | str | None]
+
+class Identity(NamedTuple):
+    """What a verifying `actor=` found."""
+
+    name: str | None = None
+    #: The URIs of the agents that act for it.
+    agents: tuple[str, ...] = ()
+    rejection: "Rejection | None" = None
 
 
-class TooManyClaims(Refused):
+class Rejection(NamedTuple):
+    """Why a request's work is turned away, whatever is halted."""
+
+    status: int
+    message: str
+
+    def error(self) -> Refused:
+        return Unavailable(self.message) if self.status == 503 else Rejected(self)
+
+
+class Rejected(Refused):
     label = "invalid"
     retryable = False
 
-    def __init__(self) -> None:
-        super().__init__(
-            f"Treeship-Actor and Treeship-Via may hold {MAX_CLAIMS} names and "
-            f"{MAX_CLAIM_BYTES} bytes together"
-        )
+    def __init__(self, rejection: Rejection) -> None:
+        super().__init__(rejection.message)
+        self.status = rejection.status
+
+
+ActorCallable = Callable[[Request], Awaitable[str | Identity | None] | str | None]
+TOO_MANY_CLAIMS = Rejection(
+    431,
+    f"Treeship-Actor and Treeship-Via may hold {MAX_CLAIMS} names and "
+    f"{MAX_CLAIM_BYTES} bytes together",
+)
 
 
 def read_claims(
@@ -72,10 +95,10 @@ def name_of(user: Any) -> str | None:
     return None
 
 
-async def ask_for_name(name_caller: ActorCallable, scope: Scope) -> str | None:
+async def ask_for_name(name_caller: ActorCallable, scope: Scope) -> Identity:
     name: Any = name_caller(Request(scope))
     if name is not None and not isinstance(name, str) and isawaitable(name):
         name = await name
-    if name is None or isinstance(name, str):
-        return name
+    if name is None or isinstance(name, str | Identity):
+        return name if isinstance(name, Identity) else Identity(name)
     raise TypeError(f"it must return text or None, not {type(name).__name__}")

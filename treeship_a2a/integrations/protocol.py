@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from treeship_a2a.errors import Halted, Refused
-from treeship_a2a.integrations.identity import TooManyClaims
+from treeship_a2a.integrations.identity import Rejected
 
 MAX_BODY_BYTES = 16 << 20
 MAX_ECHOED_ID_LENGTH = 4096
@@ -19,7 +19,7 @@ MAX_ECHOED_ID_LENGTH = 4096
 #: A task's states, as `state_name` spells them. In the others it waits for its caller.
 WORKING = frozenset({"submitted", "working"})
 FINAL = frozenset({"completed", "canceled", "failed", "rejected"})
-_PAUSED = frozenset({"input-required", "auth-required"})
+PAUSED = frozenset({"input-required", "auth-required"})
 
 _REST_WORK = ("/message:send", "/message:stream", "/pushNotificationConfigs")
 _A2A_WORK = {
@@ -111,7 +111,7 @@ def classify(path: str, data: bytes | None, *, is_compressed: bool = False) -> W
     if data is None:
         return unread
     try:
-        document = json.loads(_unpacked(data) if is_compressed else data)
+        document = json.loads(unpacked(data) if is_compressed else data)
     except (json.JSONDecodeError, UnicodeDecodeError):
         document = None
     except (ValueError, RecursionError):  # the app might get further than we did
@@ -126,12 +126,12 @@ def classify(path: str, data: bytes | None, *, is_compressed: bool = False) -> W
     return None
 
 
-def _unpacked(data: bytes) -> bytes:
+def unpacked(data: bytes) -> bytes:
     """A body that is JSON under gzip or deflate, or that middleware has already unpacked."""
     with suppress(zlib.error):
         unpacker = zlib.decompressobj(_GZIP_OR_DEFLATE)
-        unpacked = unpacker.decompress(data, MAX_BODY_BYTES)
-        data = unpacked if unpacker.eof and not unpacker.unused_data else data
+        plain = unpacker.decompress(data, MAX_BODY_BYTES)
+        data = plain if unpacker.eof and not unpacker.unused_data else data
     try:
         json.loads(data)
     except ValueError:
@@ -158,7 +158,7 @@ def leaves_work_going(start: bytes, end: bytes) -> bool:
     """Whether an answer, of which we have both ends, fails to show that the work is over."""
     ends = _start_of(start) + end
     states = [state.decode().lower().replace("_", "-") for state in _STATE.findall(ends)]
-    if states := [state for state in states if state in WORKING | FINAL | _PAUSED]:
+    if states := [state for state in states if state in WORKING | FINAL | PAUSED]:
         # A stream ends on its last state. In one document, any other may be a message's data.
         is_document = ends.lstrip().startswith(b"{")
         return not WORKING.isdisjoint(states if is_document else states[-1:])
@@ -238,9 +238,11 @@ def error_info(metadata: dict[str, str]) -> dict[str, Any]:
 
 
 def response_for(work: Work, refused: Refused) -> Response:
-    if isinstance(refused, TooManyClaims):
-        problem = {"code": 431, "status": "INVALID_ARGUMENT", "message": str(refused)}
-        return _response(431, json.dumps({"error": problem}).encode(), _JSON)
+    if isinstance(refused, Rejected):
+        name = "UNAUTHENTICATED" if refused.status == 401 else "INVALID_ARGUMENT"
+        problem = {"code": refused.status, "status": name, "message": str(refused)}
+        challenge = [(b"www-authenticate", b"Bearer")] * (refused.status == 401)
+        return _response(refused.status, json.dumps({"error": problem}).encode(), _JSON, *challenge)
     info = error_info(refused.metadata())
     document: dict[str, object]
     if work.binding.startswith("rest"):

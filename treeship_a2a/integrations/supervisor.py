@@ -21,12 +21,13 @@ from treeship_a2a.containment.fence import CLEANUP_TIME
 from treeship_a2a.containment.owner import EXECUTOR, Hold, Remain, detached
 from treeship_a2a.core.actors import Actors, parent_among
 from treeship_a2a.core.receipts import Verdict
+from treeship_a2a.core.reports import HEARSAY
 from treeship_a2a.core.text import count
 from treeship_a2a.errors import Halted, Refused, Unavailable
 from treeship_a2a.gate.gate import Gate
 from treeship_a2a.gate.tasks import Run
 from treeship_a2a.integrations import delegation
-from treeship_a2a.integrations.identity import TooManyClaims
+from treeship_a2a.integrations.identity import Rejection
 from treeship_a2a.integrations.protocol import FINAL
 from treeship_a2a.integrations.refusals import RELAYED_KEY, SURVIVORS_KEY, refusal_from
 
@@ -58,7 +59,7 @@ class Subject(NamedTuple):
     gate: Gate
     actors: Actors
     doubt: str | None = None
-    has_too_many_claims: bool = False
+    rejection: Rejection | None = None
 
 
 class Ending(NamedTuple):
@@ -67,6 +68,7 @@ class Ending(NamedTuple):
     state: str
     text: str
     metadata: dict[str, str]
+    refused: Refused | None = None
 
 
 class Job(ABC):
@@ -75,6 +77,8 @@ class Job(ABC):
     name: str
     task_id: str | None
     conversation: object
+    #: Whether the work is done by another program, whose word for its end must do.
+    is_remote = False
 
     @property
     @abstractmethod
@@ -124,8 +128,9 @@ async def supervise(subjects: list[Subject], job: Job) -> Any:
     run = Run(job.task_id, job.conversation, contains=contains)
     try:
         if await admits(run, subjects, job):
-            wrapping.install(type(run.loop).__module__)
-            delegation.install()
+            if not job.is_remote:
+                wrapping.install(type(run.loop).__module__)
+                delegation.install()
             return await _Supervision(run, job).outcome()
     finally:
         if not run.has_begun:
@@ -136,14 +141,14 @@ async def admits(run: Run, subjects: list[Subject], job: Job) -> bool:
     """List the run with each gate. If one objects, end the job with its refusal."""
     refused: Refused | None = None
     cause = None
-    for gate, actors, doubt, has_too_many_claims in subjects:
+    for gate, actors, doubt, rejection in subjects:
         await gate.started()
         decision = gate.take_on(run, actors, doubt)
         if isinstance(decision, Verdict):
             cause = run.duties[-1], decision
             break
-        if has_too_many_claims or (decision and not refused):
-            refused = TooManyClaims() if has_too_many_claims else Unavailable()
+        if rejection or (decision and not refused):
+            refused = rejection.error() if rejection else Unavailable()
     if cause := cause or run.stopped_by:
         if not run.has_begun:
             run.unlist()
@@ -152,7 +157,7 @@ async def admits(run: Run, subjects: list[Subject], job: Job) -> bool:
         # A task that has ended could not take the retry that `unavailable` asks for.
         state = "input-required" if refused.retryable and job.state else "rejected"
         text = f"{refused}. The work was not done; this is not a result."
-        await job.end(Ending(state, text, refused.metadata()))
+        await job.end(Ending(state, text, refused.metadata(), refused))
     return refused is None
 
 
@@ -240,7 +245,7 @@ class _Supervision:
             run.is_settled = True
             if not run.is_finished and job.state not in FINAL:
                 await _answers.take_turn()
-                await job.end(_ending_of_stop(halted, survivors))
+                await job.end(_ending_of_stop(halted, survivors, job))
         except Exception:
             logger.exception("the caller of the stopped task %r could not be told", job.task_id)
         finally:
@@ -290,17 +295,21 @@ class _Supervision:
         duty, verdict = run.stopped_by
         lineage = {"context_id": run.ids[1], "parent_task_id": parent_among(duty.actors.claimed)}
         details = {**self._job.details, **lineage, **account, "contained": run.contains}
+        if self._job.is_remote and not survivors:
+            outcome, details["note"] = "reported", f"the task's end is {HEARSAY}"
         return await duty.gate.refuse(verdict, "running", executor=outcome, **details)
 
 
-def _ending_of_stop(halted: Halted | None, survivors: list[Remain]) -> Ending:
+def _ending_of_stop(halted: Halted | None, survivors: list[Remain], job: Job) -> Ending:
     kinds = Counter(kind for kind, _ in survivors)
     named = ", ".join(count(number, kind) for kind, number in sorted(kinds.items()))
     rest = f"Some of its work may go on ({named})" if kinds else "All of its work has ended"
+    if job.is_remote and not kinds:
+        rest = f"Its end is {HEARSAY}"
     cause = halted or "The agent that delegated this task has stopped it, or its server has"
     text = f"{cause}. What the task had done by then stands. {rest}; this is not a result."
     keys = halted.metadata() if halted else {}
-    return Ending("canceled", text, {**keys, SURVIVORS_KEY: str(len(survivors))})
+    return Ending("canceled", text, {**keys, SURVIVORS_KEY: str(len(survivors))}, halted)
 
 
 def _says_unsupported(error: Exception) -> bool:
