@@ -52,4 +52,5 @@ async def ask(client: Client, text: str, context: ClientCallContext | None = Non
     request = SendMessageRequest(message=new_text_message(text, role=Role.ROLE_USER))
     replies = [reply async for reply in client.send_message(request, context=context)]
     last = replies[-1]
-    return (last.task.status.message if last.HasField("task") else last.message).parts[0].text
+    carrier = last.task if last.HasField("task") else last.status_update
+    return (last.message if last.HasField("message") else carrier.status.message).parts[0].text

@@ -81,7 +81,13 @@ def check_versions(wheel, interpreters):
         pytest = Path(python).with_name("pytest")  # unlike -m, it leaves the checkout off the path
         run(pytest, "-q", "-n", "4", "--dist", "loadfile", *arguments, cwd=ROOT, env=env)
 
-    declared = PROJECT["dependencies"] + EXTRAS["mcp"] + EXTRAS["postgres"] + EXTRAS["proxy"]
+    declared = (
+        PROJECT["dependencies"]
+        + EXTRAS["mcp"]
+        + EXTRAS["postgres"]
+        + EXTRAS["proxy"]
+        + EXTRAS["notify"]
+    )
     lowest = [requirement.replace(">=", "==") for requirement in declared]
     # The tests' own client is 1.x, so the lowest a2a-sdk serves and calls from its own processes.
     old_sdk = fresh("lowest-sdk", wheel, *lowest, "a2a-sdk[grpc]")
@@ -89,7 +95,11 @@ def check_versions(wheel, interpreters):
     python = fresh("lowest", wheel, *(r for r in lowest if not r.startswith("a2a-sdk")), *tools)
     test(python, "--ignore", "tests/test_adk.py", TESTS_OLD_SDK_PYTHON=str(old_sdk))
     for number, interpreter in enumerate(interpreters):
-        test(fresh(f"python-{number}", f"{wheel}[test,mcp,postgres,proxy]", python=interpreter))
+        test(
+            fresh(
+                f"python-{number}", f"{wheel}[test,mcp,notify,postgres,proxy]", python=interpreter
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def environment(name, *requirements):
 
 
 def main():
-    python = environment(".venv-test", "-e", ".[test,lint,mcp,postgres,proxy]")
+    python = environment(".venv-test", "-e", ".[test,lint,mcp,notify,postgres,proxy]")
     environment(".venv-sdk03", "-e", ".", "a2a-sdk[http-server,grpc]==0.3.26")
     npm, scripts = shutil.which("npm"), ROOT / "tests" / "js"
     if npm and not (scripts / "node_modules" / "express").exists():

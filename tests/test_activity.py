@@ -96,6 +96,10 @@ def test_verify_names_what_started_in_the_gap_and_what_a_log_lacks(workspace, cl
     output = cli("verify").stdout
     assert "in which it started 1 covered task: t1" in output
     assert "its log lacks 2 of its batches; its log ends at" in output
+    assert "lacks 2 of its batches" in cli("tasks", "--since", "1h").stdout
+    cli("session", "start")
+    cli("session", "prune", "--older-than", "0s", "--archive", "archive")
+    assert "lacks 2 of its batches" in cli("verify", "--archive", "archive").stdout
 
 
 def test_a_strangers_batch_is_left_out(workspace, cli):
@@ -124,6 +128,7 @@ def test_a_log_that_cannot_be_written_refuses_nobody(workspace, serve, effects, 
         assert outcome(url, effects) == "served"
         eventually(lambda: "no activity log: " in cli("status").stdout)
         assert outcome(url, effects) == "served"
+        assert "cannot write its log" in cli("tasks", "--since", "1h").stdout
     eventually(lambda: len(ran(cli)) == 2)
     assert "of its log failed" in cli("verify").stdout
 

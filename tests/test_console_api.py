@@ -17,6 +17,7 @@ from treeship_a2a.console import create_app
 CRAWLER = "agent://crawler"
 ROUTES = {
     ("POST", "/api/halt"): "halt",
+    ("POST", "/api/alertmanager"): "halt",
     ("POST", "/api/lift"): "lift",
     ("GET", "/api/halts"): "view",
     ("GET", "/api/gates"): "view",
@@ -52,6 +53,7 @@ def test_each_route_with_no_token_and_with_each_right(workspace, url, method, pa
 
     def status(headers, suffix=""):
         body = {"actor": "*" if needed == "halt" else CRAWLER}
+        body = {"alerts": []} if "alert" in path else body
         address = url + path.replace("{id}", "2") + suffix
         with http.stream(method, address, json=body, headers=headers) as response:
             return response.status_code
@@ -63,7 +65,7 @@ def test_each_route_with_no_token_and_with_each_right(workspace, url, method, pa
         assert status(token(workspace, right, right)) == 403
     assert len(records(workspace)) == 3
     assert status(token(workspace, "enough", needed or "halt")) == 200
-    assert len(records(workspace)) == 3 + (method == "POST")
+    assert len(records(workspace)) == 3 + (method == "POST" and "alert" not in path)
 
 
 def test_orders_are_signed_with_the_tokens_name(any_workspace, serve, effects):
@@ -183,3 +185,23 @@ def test_tasks_a_dry_run_and_a_halt_of_one_task(workspace, url, serve, effects):
     assert workspace.halts() == []
     http.post(url + "/api/halt", json={**order, "dry_run": False}, headers=blind)
     assert final_status(agent, task_id, "ann")["state"] == "TASK_STATE_CANCELED"
+
+
+def test_alertmanagers_webhook(workspace, url):
+    pager = token(workspace, "pager", "halt")
+
+    def send(status="firing", began="1", **labels):
+        labels = {"alertname": "Runaway", "actor": CRAWLER, "duration": "1h"} | labels
+        alert = {"status": status, "labels": labels, "fingerprint": "f", "startsAt": began}
+        body = {"version": "4", "alerts": [{"status": "firing", "labels": {}}, alert]}
+        return http.post(url + "/api/alertmanager", json=body, headers=pager)
+
+    def outcome_of(*words):
+        return send(*words).json()["alerts"][1]["status"]
+
+    assert [outcome_of(), outcome_of(), outcome_of("resolved")] == ["halted", "repeat", "ignored"]
+    ((halt),) = workspace.halts()
+    assert (halt.reason, halt.halted_by, bool(halt.expires_at)) == ("Runaway", "token:pager", True)
+    workspace.lift(CRAWLER)
+    assert [outcome_of(), outcome_of("firing", "2")] == ["repeat", "halted"]
+    assert send(actor="crawler").status_code == 400

@@ -23,6 +23,7 @@ halts = st.builds(
     expires_at=st.sampled_from([None, NOW - 1, NOW, NOW + 1]),
     exempt=st.frozensets(uris, max_size=2),
     caller=st.none(),
+    approvals=st.just(1),
 )
 requests = st.builds(Actors, groups, groups, groups)
 

@@ -1,5 +1,6 @@
 """Callers from tokens, against an issuer of the test's own."""
 
+import asyncio
 import json
 import time
 
@@ -8,10 +9,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 from stage import free_port
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 from support.agent import make_app
 from support.clients import as_user, http, outcome, post
+from support.commands import eventually
 from support.ledgers import audit, refusals
 from support.traces import halt
 
@@ -133,3 +135,27 @@ def test_keys_from_a_file_and_keys_that_cannot_be_had(workspace, serve, effects,
     ):
         with pytest.raises(TreeshipError):
             JWTCaller(jwks, **TERMS, **more)
+
+
+def test_keys_that_are_odd_or_slow_to_come(workspace, serve, effects, monkeypatch):
+    from treeship_a2a.integrations import jwt_caller
+
+    async def drip():
+        for _ in range(100):
+            yield b" "
+            await asyncio.sleep(0.1)
+
+    def keys(_request):
+        if not issuer.fetches:
+            issuer.fetches += 1
+            return StreamingResponse(drip())
+        odd = {"kty": "EC", "crv": "P-9", "x": "a", "y": "b"}
+        return JSONResponse({"keys": [odd, *Issuer().jwks()["keys"], *issuer.jwks()["keys"]]})
+
+    monkeypatch.setattr(jwt_caller, "_FETCH_PATIENCE", 0.5)
+    issuer, app = Issuer(), make_app(effects)
+    caller = jwt_caller.JWTCaller(serve(Starlette(routes=[Route("/", keys)])), **TERMS)
+    app.add_middleware(HaltMiddleware, actor=caller)
+    claims = {"sub": "a", "iss": TERMS["issuer"], "aud": "agents", "exp": time.time() + 60}
+    url, with_no_kid = serve(app), as_user(jwt.encode(claims, issuer.key, "ES256"))
+    eventually(lambda: outcome(url, effects, with_no_kid) == "served", 8)

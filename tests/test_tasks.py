@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from support.agent import guarded_app
 from support.clients import as_user, connect, http, outcome, refusal_in, rpc_body, send
-from support.commands import eventually
+from support.commands import eventually, old_sdk_python
 from support.databases import suspended
 from support.ledgers import audit, records, refusals
 from support.traces import app_doing, assert_grows, assert_still, keep_marking, start
@@ -59,7 +59,7 @@ def test_what_runs_now(any_workspace, working, effects, cli):
         return [(c["actor"], c["running"], c["last_minute"]) for c in cli.json("status")["callers"]]
 
     eventually(lambda: ranks()[:1] == [("agent://ann", 2, 2)])
-    assert not any(actor.startswith("human") for actor, *_ in ranks())
+    assert sorted(actor[8:] for actor, *_ in ranks()) == ["ann", "bob", "relay"]
     assert len(any_workspace.reader.ledger.gate_reports(60)) == 1  # the question is gone
 
 
@@ -71,6 +71,10 @@ def test_a_long_list_is_cut_and_its_counts_are_exact(workspace, working, cli, mo
     listing = cli.json("tasks")
     assert (listing["cut"], listing["total"], len(listing["tasks"])) == (True, 4, 2)
     assert [caller["running"] for caller in listing["callers"]] == [3, 1]
+    eventually(
+        lambda: [*(each := cli.json("tasks", "--since", "1h"))["tasks"], each["total"]][4:] == [4]
+    )
+    assert cli.json("tasks", "--until", "1h")["total"] == 0
     assert "the oldest 2 of 4" in cli("tasks").stdout
     assert [row["actor"] for row in cli.json("tasks", "--actor", "bob")["tasks"]] == ["agent://bob"]
 
@@ -171,7 +175,7 @@ def test_a_conversation_binds_only_its_own_caller(workspace, working, effects, c
     assert refusal_in(say(url, "touch late", "ann", contextId=context))
     assert not refusal_in(say(url, "touch served", "bob", contextId=context))
     assert [(effects / name).exists() for name in ("late", "served")] == [False, True]
-    assert cli.json("halt", target, "--wait")["caller"] == "agent://bob"
+    assert cli.json("halt", target, "--caller", "bob", "--wait")["caller"] == "agent://bob"
     assert audit(workspace)["ok"]
 
 
@@ -181,3 +185,47 @@ def test_an_unknown_id_gives_no_halt(workspace, working, cli):
         assert "matches nothing that is running" in cli("halt", target, code=1).stderr
     assert "only with context://" in cli("halt", "*", "--caller", "ann", code=1).stderr
     assert workspace.halts() == []
+
+
+def test_a_follow_up_with_no_context_on_the_old_sdk(workspace, spawn, effects, cli):
+    url = spawn(executable=old_sdk_python()).url
+
+    def send_old(text, **ids):
+        message = {
+            "messageId": text,
+            "role": "user",
+            "parts": [{"kind": "text", "text": text}],
+            **ids,
+        }
+        body = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": {"message": message}}
+        return http.post(url, json=body, headers=as_user("ann")).json()["result"]
+
+    task = send_old("ask a", contextId="conv")
+    cli("halt", "context://conv", "--wait")
+    assert send_old("touch b", taskId=task["id"])["status"]["state"] == "rejected"
+    assert not (effects / "b").exists()
+
+
+def test_a_conversations_caller_is_found_among_what_ran_too(workspace, working, effects, cli):
+    url = working()
+    say(url, "ask a", "ann", contextId="k")
+    eventually(lambda: cli.json("tasks", "--since", "1h")["tasks"][0]["ended_at"])
+    say(url, "do b", "bob", contextId="k")
+    assert "used by agent://ann, agent://bob" in cli("halt", "context://k", code=1).stderr
+    for context, caller in (("k", "anne"), ("typo", "ann")):
+        assert (
+            "matches nothing"
+            in cli("halt", f"context://{context}", "--caller", caller, code=1).stderr
+        )
+    assert workspace.halts() == []
+
+
+@pytest.mark.parametrize("ids", [("x" * 2000 + "a", "x" * 2000 + "b"), ("a\t", "a")])
+def test_any_id_can_be_halted_as_it_is_listed(workspace, working, effects, cli, ids):
+    url = working()
+    for name, context in zip("ab", ids, strict=True):
+        say(url, f"do {name}", "ann", contextId=context)
+        assert_grows(effects / name)
+    cli("halt", f"context://{cli.json('tasks')['tasks'][0]['context_id']}", "--wait")
+    assert_still(effects / "a")
+    assert_grows(effects / "b")

@@ -100,6 +100,14 @@ def is_strict(given: bool | None = None) -> bool:
     return os.environ.get("TREESHIP_STRICT", "").strip() != "0" if given is None else given
 
 
+def receiver_urls() -> list[str]:
+    return (_secret("TREESHIP_A2A_NOTIFY") or "").split()
+
+
+def webhook_secret() -> str | None:
+    return _secret("TREESHIP_A2A_WEBHOOK_SECRET")
+
+
 def gateway_secret() -> str | None:
     return _secret("TREESHIP_A2A_GATEWAY_SECRET")
 

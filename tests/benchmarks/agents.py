@@ -105,7 +105,7 @@ def per_request(port, data, total, expected, connections=16):
         for _ in range(total // connections):
             writer.write(data)
             head = await reader.readuntil(b"\r\n\r\n")
-            if length := head.partition(b"content-length: ")[2]:
+            if length := head.lower().partition(b"content-length: ")[2]:
                 body = await reader.readexactly(int(length.split()[0]))
             else:
                 body = await reader.readuntil(b"\r\n0\r\n\r\n")

@@ -81,7 +81,8 @@ async def hold_streams(workspace, process, port):
     for reader, writer in streams:
         await reader.readuntil(b"treeship_receipt")
         writer.close()
-    figure = f"{grown / 1e6:.0f} MB; confirmed after {span(confirmed)}, all told after {span(time.perf_counter() - began)}"
+    told = span(time.perf_counter() - began)
+    figure = f"{grown / 1e6:.0f} MB; confirmed after {span(confirmed)}, all told after {told}"
     report(
         "1,000 open streams, halted",
         figure,

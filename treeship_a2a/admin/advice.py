@@ -15,6 +15,8 @@ def how_to_end(halt: Halt) -> str:
             f"it is Treeship's: lift it there with `treeship halt --lift {quote(halt.actor)}`, or "
             f"set it aside for this workspace with `treeship-a2a lift {halt.id}`"
         )
+    if halt.approvals > 1:
+        return f"it takes `treeship-a2a lift {halt.id}` by {halt.approvals} different keys"
     if halt.source == LEDGER:
         return halt.warning or f"run `treeship-a2a halt --lift {quote(halt.actor)}`"
     return "run `treeship-a2a resume`" if halt.source == DEMERZEL else f"remove {halt.path}"

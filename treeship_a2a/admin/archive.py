@@ -75,7 +75,11 @@ def check_archive(
     pruned = pruned_sessions(workspace.reader)
     for session, order in pruned.items():
         if problem := _problem_with(
-            workspace, package_file(archive, session), order.payload["seal"], progress
+            workspace,
+            package_file(archive, session),
+            order.payload["seal"],
+            progress,
+            outcome["unproven"],
         ):
             fault = {"problem": problem, "seq": order.seq, "record": order.id}
             outcome |= {"ok": False, "fault": fault, "proven": [], "unproven": []}
@@ -129,7 +133,13 @@ def _store(workspace: Workspace, seal: Record, path: Path, progress: Progress) -
         raise InvalidInput(f"{error}. Nothing was pruned") from None
 
 
-def _problem_with(workspace: Workspace, path: Path, seal_id: str, progress: Progress) -> str | None:
+def _problem_with(
+    workspace: Workspace,
+    path: Path,
+    seal_id: str,
+    progress: Progress,
+    gaps: list[str] | None = None,
+) -> str | None:
     try:
         with path.open("rb") as file:
             root = workspace.reader.config.root
@@ -138,5 +148,11 @@ def _problem_with(workspace: Workspace, path: Path, seal_id: str, progress: Prog
         return f"{path} cannot be read: {error.strerror}"
     if not outcome["ok"]:
         return f"in {path}, {outcome['fault']['problem']}"
+    if gaps is not None:
+        gaps += [
+            f"{line} (in {path.name})"
+            for line in outcome["unproven"]
+            if line.startswith("all that ran") and ("lacks" in line or "counted" in line)
+        ]
     is_same = outcome.get("timeline") and outcome["timeline"][-1]["id"] == seal_id
     return None if is_same else f"{path} does not end with the ledger's seal {seal_id}"

@@ -25,6 +25,10 @@ from treeship_a2a.ledger.reader import Reader
 BRIEF_WAIT = 1.0
 
 _RESTART = "wait for it, or restart that gate's process"
+_TOO_OLD = {
+    "what": "is too old to obey a halt of one task or conversation",
+    "advice": "halt the caller instead, or upgrade it",
+}
 _ADVICE = {
     "gate": "kill it if it is frozen or cut off; if it is gone, run `gates forget` with its host",
     "process": "kill it on that host",
@@ -102,8 +106,7 @@ def _enforcement(reader: Reader, order: Record, expect_hosts: int) -> Report:
         if not gate["confirmed"] and not gate["dead"] and (gate in live or _matters(gate, halt)):
             silence = f"silent for {gate['age']:.0f} s, " if gate["age"] > HEARTBEAT + 1 else ""
             what = f"{silence}has not confirmed the order"
-            what = "is too old to obey a halt of one task or conversation" if is_deaf else what
-            survivors.append(_survivor(gate, "gate", what))
+            survivors.append(_survivor(gate, "gate", what) | (_TOO_OLD if is_deaf else {}))
     notes = _notes(halt, live) if halt and live else []
     if not live:
         notes.append("no gate is running on this workspace: only hooks and checks will obey this")

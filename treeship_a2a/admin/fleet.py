@@ -69,6 +69,13 @@ def recent_callers(gates: list[Report]) -> list[Report]:
         zeroes = {"running": 0, "last_minute": 0}
         row = rows.setdefault((caller_key(caller["actor"]), caller["trust"]), caller | zeroes)
         row |= {name: row[name] + caller[name] for name in zeroes}
+    for (name, trust), row in [*rows.items()]:  # it is only named by the tasks that it delegated
+        if (
+            trust == "claimed"
+            and (name, "authenticated") in rows
+            and not row["running"] + row["last_minute"]
+        ):
+            del rows[name, trust]
     # Claims are free to make, so among equals they come after the names that were checked.
     ranked = sorted(
         rows.values(), key=lambda c: (-c["running"], -c["last_minute"], c["trust"] == "claimed")

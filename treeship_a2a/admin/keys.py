@@ -101,7 +101,9 @@ def rotate_key(workspace: Workspace) -> tuple[Key, Key]:
                 successor.replace(location.key_file)
             old = keyring.keys[pen.key.id]
             new = create_key(successor, key_file.passphrase if key_file.has_passphrase() else None)
-            pen.grant(new.public, old.name, _in_order(old.rights), operator_name(None))
+            pen.grant(
+                new.public, old.name, _in_order(old.rights), operator_name(None), replaces=old.id
+            )
             _retire(workspace, pen, old)
         successor.replace(location.key_file)
         sync_directory(location.key_file.parent)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from treeship_a2a.admin import archive as archiving
-from treeship_a2a.admin import status, tasks, workspace
+from treeship_a2a.admin import tasks, workspace
 from treeship_a2a.admin.history import time_bound
 from treeship_a2a.admin.terms import actor_filter
 from treeship_a2a.core.text import parse_duration
@@ -29,7 +29,7 @@ class Workspace(workspace.Workspace):
 
     def dry_run(self, actor: str, **terms: Any) -> dict[str, Any]:
         """The `tasks`, `callers` and `services` that `halt` would hit with these terms."""
-        return status.dry_run(self, actor, **terms)
+        return tasks.dry_run(self.reader, actor, **terms)
 
     def prune(self, older_than: str | timedelta, archive: PathArgument) -> dict[str, Any]:
         """Archive the sessions sealed that long ago, and drop their refusals and activity."""

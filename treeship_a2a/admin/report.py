@@ -32,7 +32,8 @@ def describe_delay(delay: dict[str, Any]) -> str:
     took = "not logged" if delay["seconds"] is None else f"{max(delay['seconds'], 0):.3f} s"
     started = count(delay["started_in_gap"], "covered task")
     names = f": {', '.join(map(str, delay['tasks'][:5]))}" if delay["tasks"] else ""
-    return f"{delay['halt']} on {delay['host']}: {took}, in which it started {started}{names}"
+    gate = f"{delay['host']} ({delay['gate'][:11]})"
+    return f"{delay['halt']} on {gate}: {took}, in which it started {started}{names}"
 
 
 def who_signed(event: dict[str, Any]) -> str:
@@ -52,6 +53,7 @@ def _action(event: dict[str, Any]) -> str:
             terms = [
                 event["id"],
                 event["scope"] != "global" and event["scope"],
+                event["approvals"] > 1 and f"lifted by {event['approvals']} keys",
                 event["caller"] and f"of {event['caller']}",
                 event["expires_at"] and f"until {event['expires_at']}",
                 event["exempt"] and f"except {' '.join(event['exempt'])}",
@@ -60,7 +62,11 @@ def _action(event: dict[str, Any]) -> str:
             return f"HALT {event['actor']} ({', '.join(filter(None, terms))})"
         case "lift" if "honoured" in event:
             ignored = "" if event["honoured"] else ", NOT HONOURED"
+            ignored += ", BY THE ROOT'S OVERRIDE, without its approvals" * event["override"]
             return f"LIFT {event['actor']} (ends {event['halt']}{ignored})"
+        case "approval" if "approved" in event:
+            share = f"{event['approved']} of {event['approvals']}"
+            return f"approved lifting {event['actor']} ({share}, for {event['halt']})"
         case "grant" if isinstance(event.get("rights"), list):
             rights = ", ".join(map(str, event["rights"]))
             return f"enrolled {event['name']} ({event['key']}: {rights})"

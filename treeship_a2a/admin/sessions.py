@@ -125,6 +125,6 @@ def _context(reader: Reader, start: Record, cited: set[str]) -> list[Record]:
         lift = book.lifts.get(halt.id)
         # A refusal decided just before a lift can be written after the next seal.
         if halt.id in cited or not (is_earlier(lift) or halt.has_expired(began)):
-            needed.update([halt.id, lift.id] if lift else [halt.id])
+            needed.update([halt.id], (each.id for each in book.lifts_given.get(halt.id, ())))
     earlier = [order for order in book.orders.values() if order.id in needed and is_earlier(order)]
     return sorted(earlier, key=lambda order: held[order.digest])

@@ -2,17 +2,15 @@
 
 import time
 from contextlib import suppress
-from itertools import product
 from typing import Any
 
 from treeship_a2a.admin.advice import how_to_end
+from treeship_a2a.admin.approvals import approved_by, obstacle_to
 from treeship_a2a.admin.confirmation import await_gates, survivors_on
 from treeship_a2a.admin.fleet import Report, read_gates, recent_callers
-from treeship_a2a.admin.tasks import NOT_RUNNING, owner_of, running_under
-from treeship_a2a.admin.terms import wanted_halt
+from treeship_a2a.admin.tasks import NOT_RUNNING
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.core.actors import Actors, caller_key, uris_of
-from treeship_a2a.core.halts import LEDGER, Halt, HaltSet
+from treeship_a2a.core.halts import LEDGER, Halt
 from treeship_a2a.core.state import UNCHAINED, tells_of_loss
 from treeship_a2a.core.text import count
 from treeship_a2a.errors import WorkspaceError
@@ -68,7 +66,13 @@ def list_halts(workspace: Workspace, *, tidy: bool = True) -> dict[str, Any]:
             if row := _examine(workspace, marker, now):
                 unhonoured.append(row)
     rows = [
-        {**halt.to_json(), "honoured": True, "lifted_by": None, "note": _note(workspace, halt)}
+        {
+            **halt.to_json(),
+            "honoured": True,
+            "lifted_by": None,
+            "note": _note(workspace, halt),
+            "approved_by": approved_by(reader.book, halt),
+        }
         for halt in snapshot.halts.standing(now)
     ]
     return {
@@ -127,7 +131,9 @@ def _examine(workspace: Workspace, marker: Marker, now: float) -> dict[str, Any]
 
 
 def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **terms: Any) -> Report:
-    halt = workspace.halt(actor, timeout=0, **terms)
+    asked = terms.pop("approvals", 1)
+    obstacle = obstacle_to(workspace.reader, asked)
+    halt = workspace.halt(actor, timeout=0, approvals=1 if obstacle else asked, **terms)
     effect = _effect(workspace, halt.id, timeout, hosts)
     if cause := workspace.reader.book.orders[halt.id].meta.get(UNCHAINED):
         effect["warnings"].insert(
@@ -136,44 +142,29 @@ def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **te
     state = effect["enforcement"]
     is_idle = halt.names_an_id and not any(state["tasks"].values()) and state["confirmed"]
     notice = f"{halt.actor} {NOT_RUNNING}; its follow-ups will be refused" if is_idle else None
+    if halt.approvals < asked:
+        notice = f"NO APPROVALS: any one key can lift this halt, as {obstacle or 'things changed'}"
     return {"status": "halted", **halt.to_json(), **effect, "notice": notice}
 
 
-def dry_run(workspace: Workspace, actor: str, **terms: Any) -> Report:
-    """What a halt would hit. Besides the callers with running tasks, those seen lately."""
-    for name in ("issue_ref", "incident_url", "demerzel"):
-        terms.pop(name, None)
-    reader, wanted = workspace.reader, wanted_halt(actor, **terms)
-    if wanted.names_an_id:
-        wanted = wanted._replace(caller=owner_of(reader, wanted))
-    listing, halts = running_under(reader, wanted), HaltSet([wanted])
-    busy = {(caller_key(each["actor"]), each["trust"]) for each in listing["callers"]}
-    services = {*listing["services"]}
-    for gate in read_gates(reader)[0]:
-        for point, caller in product(gate["points"], gate["callers"]):
-            name, trust, service = caller["actor"], caller["trust"], uris_of(caller["agent"])
-            # A report lists a bare name once, as an agent.
-            names = (name, *uris_of(name.removeprefix("agent://")))
-            known = (
-                Actors(names, (), service)
-                if trust == "authenticated"
-                else Actors((), names, service)
-            )
-            if halts.match(known, point["work"], 0):
-                services.update(service)
-                if (caller_key(name), trust) not in busy:
-                    busy.add((caller_key(name), trust))
-                    listing["callers"].append({"actor": name, "trust": trust, "running": 0})
-    return {"status": "dry run", "actor": wanted.actor, **listing, "services": sorted(services)}
-
-
 def give_lift(
-    workspace: Workspace, actor: str, timeout: float, hosts: int, reason: str | None, by: str | None
+    workspace: Workspace,
+    actor: str,
+    timeout: float,
+    hosts: int,
+    reason: str | None,
+    by: str | None,
+    *,
+    override: bool = False,
 ) -> Report:
-    lifted = workspace.lift(actor, reason, lifted_by=by, timeout=0)
+    lifted = workspace.lift(actor, reason, lifted_by=by, override=override, timeout=0)
     lifts = [{"lift": lift.id, "halt": lift.payload["halt"]} for lift in lifted.lifts]
     return {
-        "status": "lifted",
+        "status": "pending" if lifted.pending else "lifted",
+        "pending": [
+            {**halt.to_json(), "approved_by": approved_by(workspace.reader.book, halt)}
+            for halt in lifted.pending
+        ],
         "actor": lifted.actor,
         **(lifts[0] if lifts else {"lift": None, "halt": None}),
         "issued_at": lifted.lifts[0].payload["issued_at"] if lifts else None,

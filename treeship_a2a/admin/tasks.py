@@ -3,22 +3,26 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from math import inf
 from typing import Any
 
+from treeship_a2a.admin.activity import batches_since
 from treeship_a2a.admin.fleet import Report, name_gates, read_gates
-from treeship_a2a.core.activity import Batch, Group, batch_in
-from treeship_a2a.core.actors import CONTEXT, EVERYONE, MAX_ID_LENGTH, caller_key, parent_among
-from treeship_a2a.core.halts import Halt, HaltSet
+from treeship_a2a.admin.terms import wanted_halt
+from treeship_a2a.core.activity import Group
+from treeship_a2a.core.actors import (
+    CONTEXT,
+    EVERYONE,
+    caller_key,
+    parent_among,
+    short_id,
+)
+from treeship_a2a.core.halts import Halt, HaltSet, principal
 from treeship_a2a.core.listing import describe_actors, question_about, time_or_none
-from treeship_a2a.core.records import ACTIVITY, decode_record
 from treeship_a2a.core.reports import ANSWER, QUESTION, open_signed
-from treeship_a2a.core.state import pruned_by
-from treeship_a2a.core.text import count, format_time, parse_time
-from treeship_a2a.errors import InvalidInput, InvalidRecord, OrderRejected, TreeshipError
-from treeship_a2a.ledger.base import Search
+from treeship_a2a.core.text import count, parse_time
+from treeship_a2a.errors import InvalidInput, OrderRejected, TreeshipError
 from treeship_a2a.ledger.reader import Reader
 
 #: Seconds that gates have to answer, and within which they log a task.
@@ -45,19 +49,24 @@ def list_tasks(
         first, last = parse_time(since) if since else 0, parse_time(until) if until else inf
         if first > last:
             raise InvalidInput("--since is later than --until")
-        running = listing["tasks"]
-        live = {(row["task_id"], row["host"]) for row in running}
-        ran = _ran_under(reader, wanted, first, last, listing["notes"])
-        ran = [row for row in ran if row["ended_at"] or (row["task_id"], row["host"]) not in live]
-        ended = {(row["task_id"], row["host"]) for row in ran}
-        ran += [
-            row
-            for row in running
-            if (not until or (row["started_at"] or "") <= until)
-            and (row["state"] == "running" or (row["task_id"], row["host"]) not in ended)
+        rows = _ran_under(reader, wanted, first, last, listing["notes"])
+        live = [row for row in listing["tasks"] if not until or (row["started_at"] or "") <= until]
+        latest = {(row["task_id"], row["host"]): row for row in rows}
+        for row in live:
+            logged = latest.get((row["task_id"], row["host"]))
+            if logged and not (logged["ended_at"] and row["state"] == "running"):
+                logged |= {**row, "ended_at": logged["ended_at"]}
+            else:
+                rows.append(row)
+        listing |= {
+            "tasks": sorted(rows, key=lambda row: row["started_at"] or ""),
+            "total": len(rows),
+        }
+        listing["notes"] += [
+            f"{name_gates([gate])} cannot write its log for now, so its latest tasks are missing"
+            for gate in read_gates(reader)[0]
+            if gate["activity_failing"]
         ]
-        listing["tasks"] = sorted(ran, key=lambda row: row["started_at"] or "")
-        listing["total"] += len(ran) - len(running)
     return listing
 
 
@@ -80,11 +89,13 @@ def running_under(reader: Reader, halt: Halt) -> Report:
                 f"{answer['total']:,}, and --actor narrows it"
             )
     is_cut = bool(notes)
-    rows += [
-        {**_ROW, "host": gate["host"], "pid": gate["pid"], "state": "survivor", "processes": 1}
-        for gate in vanished
-        for _ in gate["survivors"] * gate["dead"]
-    ]
+    for gate in (gate for gate in vanished if gate["dead"] and gate["survivors"]):
+        left = [each["what"].partition(", left by")[0] for each in gate["survivors"]]
+        notes.append(
+            f"{name_gates([gate])} is gone, and some actor's tasks left {', '.join(left[:20])}"
+        )
+        if halt.actor == EVERYONE:
+            rows.append({**_ROW, "host": gate["host"], "state": "survivor", "processes": len(left)})
     silent = [gate for gate in serving if gate["id"] not in answers]
     silent += [gate for gate in vanished if not gate["dead"] and gate["coverage"] != ["check"]]
     causes = "is silent, has no enrolled key or is too old to say"
@@ -100,43 +111,60 @@ def running_under(reader: Reader, halt: Halt) -> Report:
     }
 
 
+def dry_run(reader: Reader, actor: str, **terms: Any) -> Report:
+    """What a halt would hit. Besides the callers with running tasks, those of the last hour."""
+    for name in ("issue_ref", "incident_url", "demerzel"):
+        terms.pop(name, None)
+    wanted = wanted_halt(actor, **terms)
+    if wanted.names_an_id:
+        wanted = wanted._replace(caller=owner_of(reader, wanted))
+    listing, halts = running_under(reader, wanted), HaltSet([wanted])
+    callers = {(each["actor"], each["trust"]): each for each in listing["callers"]}
+    services = {*listing["services"]}
+    for batch in batches_since(reader, time.time() - 3600, []):
+        for group in (each for each in batch.groups if halts.match(each.actors, each.work, 0)):
+            name, trust = principal(group.actors)
+            callers.setdefault((name, trust), {"actor": name, "trust": trust, "running": 0})
+            services.update(group.actors.service[:1])
+    hit = {"callers": [*callers.values()], "services": sorted(services)}
+    return {"status": "dry run", "actor": wanted.actor, **listing, **hit}
+
+
 def owner_of(reader: Reader, halt: Halt) -> str | None:
     """Check that a halt of one task or conversation names a real one. Returns whose that is."""
-    if halt.caller:
-        return halt.caller
+    is_context, rows = halt.actor.startswith(CONTEXT), []
     try:
         listing = running_under(reader, halt)
-        rows = listing["tasks"] or _ran_under(reader, halt, time.time() - _RECENT, inf, [])
-        deadline = time.monotonic() + _TIME_TO_LOG
-        while (
-            not rows
-            and listing["gates"]
-            and not listing["not_known"]
-            and time.monotonic() < deadline
-        ):
+        rows, doubt = listing["tasks"], listing["not_known"]
+        if is_context or not rows:
+            rows += _ran_under(reader, halt, time.time() - _RECENT, inf, [])
+        deadline = time.monotonic() + _TIME_TO_LOG * bool(listing["gates"] and not doubt)
+        while not (_owners(rows, halt) if is_context else rows) and time.monotonic() < deadline:
             time.sleep(0.2)  # it may only just have ended
-            rows = _ran_under(reader, halt, time.time() - 60, inf, [])
+            rows += _ran_under(reader, halt, time.time() - 60, inf, [])
     except TreeshipError as error:
-        listing, rows = {"not_known": f"what runs, as {error}"}, []
-    if not rows and not listing["not_known"]:
+        doubt = str(error)
+    if not rows and not doubt:
+        whose = f" of {halt.caller}" if halt.caller else ""
         raise OrderRejected(
-            f"{halt.actor} {NOT_RUNNING}, nor anything that ran in the last week, so no halt was "
-            "given. Ids match exactly: `tasks` lists them"
+            f"{halt.actor}{whose} {NOT_RUNNING}, nor anything that ran in the last week, so no "
+            "halt was given. Ids match exactly: `tasks` lists them"
         )
-    if not halt.actor.startswith(CONTEXT):
-        return None
-    ids, context = (
-        {row["task_id"] for row in rows},
-        halt.actor.removeprefix(CONTEXT)[:MAX_ID_LENGTH],
-    )
-    own = [row for row in rows if row["context_id"] == context and row["parent_task_id"] not in ids]
-    owners = sorted({caller_key(row["actor"]): row["actor"] for row in own}.values())
-    if len(owners) != 1:
-        found = (
-            f"is used by {', '.join(owners[:20])}" if owners else "has no caller that can be seen"
-        )
+    if halt.caller or not is_context:
+        return halt.caller
+    if len(owners := _owners(rows, halt)) != 1:
+        found = f"is used by {', '.join(owners[:20])}" if owners else "has no caller in sight"
         raise OrderRejected(f"{halt.actor} {found}: say whose with --caller. No halt was given")
-    return str(owners[0])
+    return owners[0]
+
+
+def _owners(rows: list[Report], halt: Halt) -> list[str]:
+    """Not the agents that a task of the conversation has delegated to."""
+    context = short_id(halt.actor.removeprefix(CONTEXT))
+    own = [row for row in rows if row["context_id"] == context]
+    tasks = {row["task_id"] for row in rows} - {None}
+    first = (row["actor"] for row in own if row["parent_task_id"] not in tasks)
+    return sorted({caller_key(actor): actor for actor in first}.values())
 
 
 def _by_caller(callers: Counter[tuple[str, ...]]) -> list[Report]:
@@ -176,7 +204,7 @@ def _ran_under(
     """The logged tasks that `halt` would have covered, and that ran at some time in the span."""
     halts, unlogged = HaltSet([halt]), 0
     rows: dict[tuple[Any, ...], Report] = {}
-    for batch in _batches(reader, first, notes):
+    for batch in batches_since(reader, first, notes):
         unlogged += sum(batch.unlogged.values())
         for group in (group for group in batch.groups if _may_cover(halts, group)):
             common = {**_ROW, **describe_actors(group.actors), "host": batch.host}
@@ -205,24 +233,5 @@ def _ran_under(
 def _may_cover(halts: HaltSet, group: Group) -> bool:
     if not halts.by_id:
         return bool(halts.match(group.actors, group.work, 0))
-    name = halts.all[0].actor.partition("://")[2][:MAX_ID_LENGTH]
+    name = short_id(halts.all[0].actor.partition("://")[2])
     return name.encode(errors="replace") in group.tasks or not name.replace("-", "").isalnum()
-
-
-def _batches(reader: Reader, since: float, notes: list[str]) -> Iterator[Batch]:
-    start, doubtful = format_time(max(since, 0)), 0
-    for row in reader.ledger.rows(Search(kinds=[ACTIVITY], since=start)):
-        try:
-            record = decode_record(row.record)
-            reader.keyring.signer_of(record, position=row.seq)
-            yield batch_in(record)
-        except InvalidRecord:
-            doubtful += 1
-    if doubtful:
-        notes.append(f"{count(doubtful, 'record')} of activity did not verify, and were left out")
-    orders = reader.book.orders.copy()
-    seals = (
-        orders.get(str(each.payload.get("seal"))) for each in orders.values() if pruned_by(each)
-    )
-    if (pruned := max((seal.timestamp for seal in seals if seal), default="")) >= start:
-        notes.append(f"what ran before {pruned} has been pruned, and is in the archive")

@@ -5,7 +5,14 @@ import time
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from treeship_a2a.core.actors import CONTEXT, ID_SCHEMES, parse_exemption, parse_target, uris_of
+from treeship_a2a.core.actors import (
+    CONTEXT,
+    ID_SCHEMES,
+    exempt_uri,
+    parse_exemption,
+    parse_target,
+    uris_of,
+)
 from treeship_a2a.core.halts import SCOPES, Halt
 from treeship_a2a.core.text import LAST_TIME, clip, format_time, parse_duration, parse_time
 from treeship_a2a.errors import InvalidInput
@@ -25,16 +32,20 @@ def wanted_halt(
     scope: str = "global",
     halted_by: str | None = None,
     caller: str | None = None,
+    approvals: int = 1,
 ) -> Halt:
     now, target = time.time(), parse_target(actor)
     if caller and not target.startswith(CONTEXT):
         raise InvalidInput(
             "--caller says whose conversation it is, so it goes only with context://ID"
         )
+    if type(approvals) is not int or approvals < 1:
+        raise InvalidInput("the number of approvals is 1 or more")
     if target.startswith(ID_SCHEMES) and expires_at is None and duration is None:
         duration = _ID_HALT_LASTS
     return Halt(
         id="",
+        approvals=approvals,
         actor=target,
         issued_at=format_time(now, "seconds"),
         reason=checked_text("reason", reason),
@@ -42,7 +53,7 @@ def wanted_halt(
         scope=checked_scope(scope),
         expires_at=checked_expiry(expires_at, duration, now),
         exempt=checked_exemptions(exempt_agents),
-        caller=parse_exemption(caller) if caller else None,
+        caller=parse_target(exempt_uri(caller)) if caller and caller.strip() else None,
     )
 
 

@@ -10,7 +10,9 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from treeship_a2a.admin import demerzel as mirror
 from treeship_a2a.admin.advice import how_to_end, nothing_to_lift
+from treeship_a2a.admin.approvals import liftable, obstacle_to
 from treeship_a2a.admin.confirmation import BRIEF_WAIT, await_gates
 from treeship_a2a.admin.tasks import owner_of
 from treeship_a2a.admin.terms import (
@@ -20,6 +22,7 @@ from treeship_a2a.admin.terms import (
     wanted_halt,
 )
 from treeship_a2a.core.actors import EVERYONE, parse_target
+from treeship_a2a.core.approvals import approvers_now
 from treeship_a2a.core.ed25519 import format_public_key
 from treeship_a2a.core.halts import Halt, HaltSet, halt_from_record
 from treeship_a2a.core.records import HALT, Record
@@ -31,7 +34,6 @@ from treeship_a2a.core.text import (
     without_empty,
 )
 from treeship_a2a.errors import (
-    InvalidInput,
     LedgerBusy,
     NoRight,
     OrderRejected,
@@ -44,7 +46,6 @@ from treeship_a2a.ledger.creation import ensure_workspace
 from treeship_a2a.ledger.writer import Writer
 from treeship_a2a.settings import Location, PathArgument, locate, surroundings
 from treeship_a2a.sources import demerzel as demerzel_marker
-from treeship_a2a.sources.demerzel import DEMERZEL
 
 logger = logging.getLogger("treeship_a2a")
 
@@ -61,6 +62,8 @@ class Lifted(NamedTuple):
     still_halted_by: list[Halt]
     #: Where Demerzel's marker went, when lifting `*` archived one.
     archived: Path | None
+    #: The halts that this lift approved, and that wait for other keys.
+    pending: list[Halt]
 
 
 class Workspace:
@@ -119,6 +122,7 @@ class Workspace:
         incident_url: str | None = None,
         demerzel: bool = False,
         caller: str | None = None,
+        approvals: int = 1,
         timeout: float = BRIEF_WAIT,
     ) -> Halt:
         """Halt an actor URI, a prefix like `agent://acme/*`, `*`, `task://ID` or `context://ID`.
@@ -136,14 +140,29 @@ class Workspace:
             scope=scope,
             halted_by=halted_by,
             caller=caller,
+            approvals=approvals,
         )
+        if obstacle := obstacle_to(self.reader, approvals):
+            logger.warning("any one key can lift this halt, as %s", obstacle)
+            wanted = wanted._replace(approvals=1)
         if wanted.names_an_id:
             wanted = wanted._replace(caller=owner_of(self.reader, wanted))
         links = {
             "issue_ref": checked_text("issue reference", issue_ref),
             "incident_url": checked_text("incident URL", incident_url),
         }
-        needs_marker = demerzel and self._demerzel_falls_short_of(wanted)
+        return self.give(wanted, links, demerzel=demerzel, timeout=timeout)
+
+    def give(
+        self,
+        wanted: Halt,
+        links: dict[str, str | None],
+        *,
+        demerzel: bool = False,
+        timeout: float = 0,
+    ) -> Halt:
+        """Sign terms that have been checked. For the `admin` package alone."""
+        needs_marker = demerzel and mirror.falls_short_of(self.sources, wanted)
         record = self._sign_halt(wanted, links, repeat_allowed=needs_marker)
         try:
             self.reader.markers.write(record.id)
@@ -154,7 +173,7 @@ class Workspace:
         if is_unchained(record):
             time.sleep(SETTLING_DELAYS[0] + 0.005)  # after which no gate can have missed the marker
         if needs_marker:
-            self._write_demerzel_marker(wanted, record, links)
+            mirror.write(self.sources, wanted, record.id, links)
         self._await_remote_gates(record, timeout)
         return halt_from_record(record)
 
@@ -164,11 +183,13 @@ class Workspace:
         reason: str | None = None,
         *,
         lifted_by: str | None = None,
+        override: bool = False,
         timeout: float = BRIEF_WAIT,
     ) -> Lifted:
         """End every halt that names exactly `actor`, or the one that has this id.
 
-        Only by its id is one of Treeship's set aside.
+        Only by its id is one of Treeship's set aside. Of a halt that takes several keys, this is
+        one approval, unless it is the root's `override`.
 
         Raises OrderRejected if there is none, or the key may not lift.
         """
@@ -177,27 +198,29 @@ class Workspace:
             chosen.actor if chosen else parse_target(actor),
             checked_text("reason", reason),
         )
-        meta = {"by": operator_name(lifted_by)}
+        meta, book = {"by": operator_name(lifted_by)}, self.reader.book
         with self.writer.appending("lift") as pen:
             now = time.time()
             order = {"schema": HALT, "action": "lift", "issued_at": format_time(now, "seconds")}
             order |= without_empty({"reason": reason})
+            named = [chosen] if chosen else self._own_halts().naming(target, now)
             lifts = [
-                pen.add(HALT, {**order, "actor": halt.actor, "halt": halt.id}, meta)
-                for halt in ([chosen] if chosen else self._own_halts().naming(target, now))
-                if not halt.warning and halt.id not in self.reader.book.lifts
+                pen.add(HALT, {**order, "actor": halt.actor, "halt": halt.id}, meta | terms)
+                for halt, terms in liftable(book, pen.key.id, named, override=override)
             ]
-        for lift in lifts:
-            self.reader.markers.remove(lift.payload["halt"])
-        archived = demerzel_marker.archive_marker() if target == EVERYONE and not chosen else None
+        pending = [halt for halt in named if halt.approvals > 1 and halt.id not in book.lifts]
+        for halt in (halt for halt in named if halt.id in book.lifts):
+            self.reader.markers.remove(halt.id)
+        is_resumed = target == EVERYONE and not chosen and not pending
+        archived = demerzel_marker.archive_marker() if is_resumed else None
         halts = self.snapshot().halts
-        remaining = halts.covering(target, time.time())
+        remaining = list(dict.fromkeys(pending + halts.covering(target, time.time())))
         if not lifts and not archived:
             standing = len(halts.standing(time.time()))
             raise OrderRejected(nothing_to_lift(target, remaining, standing))
         if lifts:
             self._await_remote_gates(lifts[-1], timeout)
-        return Lifted(target, lifts, remaining, archived)
+        return Lifted(target, lifts, remaining, archived, pending)
 
     def halts(self) -> list[Halt]:
         """The halts that stand, from every source, oldest first.
@@ -247,7 +270,7 @@ class Workspace:
             "issued_at": wanted.issued_at,
             "reason": wanted.reason,
         }
-        meta = {
+        meta: dict[str, object] = {
             "scope": wanted.scope,
             "expires_at": format_expiry(wanted.expires_at),
             "exempt": sorted(wanted.exempt),
@@ -255,6 +278,8 @@ class Workspace:
             "caller": wanted.caller,
             **links,
         }
+        if wanted.approvals > 1:
+            meta |= {"approvals": wanted.approvals, "approvers": approvers_now(self.reader.keyring)}
         terms = without_empty(payload), without_empty(meta)
         try:
             with self.writer.appending("halt", _HALT_PATIENCE) as pen:
@@ -286,28 +311,6 @@ class Workspace:
             is_known = order.digest not in book.loose or is_unchained(order)
             if is_known and halt.reaches_as_far_as(wanted):
                 raise OrderRejected(f"{wanted.actor} is already halted by {halt.id}")
-
-    def _demerzel_falls_short_of(self, wanted: Halt) -> bool:
-        if wanted.actor != EVERYONE:
-            raise InvalidInput("Demerzel's marker stops everyone, so it goes only with '*'")
-        demerzel_marker.check_reason(wanted.reason)
-        return not any(halt.reaches_as_far_as(wanted) for halt in self._demerzel_halts())
-
-    def _demerzel_halts(self) -> list[Halt]:
-        marked = [source for source in self.sources.files if source.name == DEMERZEL]
-        halts = [halt for each in marked if self.sources.poll(each) for halt in each.reading.halts]
-        return HaltSet(halts).standing(time.time())
-
-    def _write_demerzel_marker(
-        self, wanted: Halt, record: Record, links: dict[str, str | None]
-    ) -> None:
-        # There is one marker, so the new one must also stop all that the old one did.
-        for earlier in self._demerzel_halts():
-            wanted = wanted.widened_by(earlier)
-        try:
-            demerzel_marker.write_marker(wanted, **links)
-        except WorkspaceError as error:
-            raise WorkspaceError(f"the halt {record.id} stands, but {error}") from None
 
     def _await_remote_gates(self, order: Record, timeout: float) -> None:
         if self.reader.ledger.remote and timeout:

@@ -132,7 +132,7 @@ def prune(invocation: Invocation, older_than: str, archive: Path) -> None:
     lines = [
         f"  {each['package']}  {count(each['records'], 'record')}" for each in result["pruned"]
     ]
-    none = "nothing to prune: only a sealed session can be, and `session start` seals the open one"
+    none = "no session was sealed that long ago and is left to prune: see `session list`"
     invocation.report(result, [f"pruned {count(len(lines), 'session')}" if lines else none, *lines])
 
 

@@ -7,9 +7,11 @@ import click
 
 from treeship_a2a.admin.confirmation import BRIEF_WAIT
 from treeship_a2a.admin.fleet import Report, forget_gates
-from treeship_a2a.admin.status import dry_run, give_halt, give_lift, list_halts, read_status
+from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
+from treeship_a2a.admin.tasks import dry_run
 from treeship_a2a.cli.common import FAILED, Command, Invocation, fields, invoked, shared_options
 from treeship_a2a.cli.status_text import (
+    approvals_text,
     doubt,
     enforcement_lines,
     halt_fields,
@@ -37,6 +39,14 @@ class _HaltCommand(click.Command):
             is_another = spread[-2:-1] == [_EXEMPT] and not word.startswith("-") and "*" not in word
             spread += [_EXEMPT, word] if is_another else [word]
         return super().parse_args(ctx, spread)
+
+
+_override_option = click.option(
+    "--override-approvals",
+    "override",
+    is_flag=True,
+    help="As the root key, lift it alone. The timeline flags this.",
+)
 
 
 def _wait_options(function: Command) -> Command:
@@ -71,7 +81,14 @@ def _wait_options(function: Command) -> Command:
 @click.option("--incident-url", metavar="URL", help="A link to sign into the order.")
 @click.option("--demerzel", is_flag=True, help="With '*', also write ~/.demerzel/HALT-ALL.")
 @click.option("--caller", metavar="ACTOR", help="With context://ID, whose conversation it is.")
+@click.option(
+    "--approvals",
+    type=click.IntRange(1, 100),
+    metavar="N",
+    help="Lifting it takes N different keys.",
+)
 @click.option("--dry-run", is_flag=True, help="Show what it would hit, and give no order.")
+@_override_option
 @_wait_options
 @invoked
 def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options: Any) -> None:
@@ -87,6 +104,9 @@ def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options:
       treeship-a2a halt list
     """
     waiting = _waiting(options)
+    override = options.pop("override")
+    if override and not lift:
+        raise click.UsageError("--override-approvals goes with --lift")
     terms = {name: value for name, value in options.items() if value not in (None, False, ())}
     if actors == ("list",) and not lift and not terms:
         _list(invocation)
@@ -94,7 +114,14 @@ def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options:
         if extra := terms.keys() - {"reason", "halted_by"}:
             names = ", ".join(sorted(extra)).replace("duration", "for").replace("_", "-")
             raise click.UsageError(f"--lift takes no {names}")
-        _lift(invocation, _one_actor(actors), waiting, terms.get("reason"), terms.get("halted_by"))
+        _lift(
+            invocation,
+            _one_actor(actors),
+            waiting,
+            terms.get("reason"),
+            terms.get("halted_by"),
+            override,
+        )
     else:
         _halt(invocation, _one_actor(actors), waiting, terms)
 
@@ -105,6 +132,7 @@ def halt(invocation: Invocation, actors: tuple[str, ...], lift: bool, **options:
 @click.option(
     "--halted-by", "by", metavar="NAME", help="Who gives the order. Default: the OS user."
 )
+@_override_option
 @_wait_options
 @invoked
 def lift(
@@ -118,18 +146,19 @@ def lift(
 
     By its id, a halt of Treeship's is set aside for this workspace's gates.
     """
-    _lift(invocation, _one_actor(actors), _waiting(options), reason, by)
+    _lift(invocation, _one_actor(actors), _waiting(options), reason, by, options["override"])
 
 
 @click.command(context_settings={"allow_extra_args": True})
 @click.option("--reason", help="Signed into the order.")
+@_override_option
 @_wait_options
 @invoked
 def resume(invocation: Invocation, reason: str | None, **options: Any) -> None:
     """Lift '*', and archive Demerzel's marker. For one actor, use `halt --lift ACTOR`."""
     if click.get_current_context().args:
         raise click.UsageError("`resume` lifts '*' alone: for one actor, use `halt --lift ACTOR`")
-    _lift(invocation, EVERYONE, _waiting(options), reason, None)
+    _lift(invocation, EVERYONE, _waiting(options), reason, None, options["override"])
 
 
 @click.command()
@@ -187,7 +216,7 @@ def _one_actor(words: tuple[str, ...]) -> str:
 def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: Any) -> None:
     exempt = [name for word in terms.pop("exempt_agents", ()) for name in word.split(",") if name]
     if terms.pop("dry_run", False):
-        result = dry_run(invocation.open(), actor, exempt_agents=exempt, **terms)
+        result = dry_run(invocation.open().reader, actor, exempt_agents=exempt, **terms)
         invocation.report(result, dry_run_lines(result))
         return
     try:
@@ -207,14 +236,26 @@ def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: An
     lines[:0] = filter(None, [result["notice"]])
     lines += fields(demerzel=marker_path() if terms.get("demerzel") else None)
     _finish(invocation, result, lines, required=waiting["required"])
+    if result["approvals"] < terms.get("approvals", 1):
+        invocation.fail("the halt stands, but without the approvals asked for")
 
 
 def _lift(
-    invocation: Invocation, actor: str, waiting: dict[str, Any], reason: str | None, by: str | None
+    invocation: Invocation,
+    actor: str,
+    waiting: dict[str, Any],
+    reason: str | None,
+    by: str | None,
+    override: bool,
 ) -> None:
     workspace = invocation.open(signing=True)
-    result = give_lift(workspace, actor, waiting["timeout"], waiting["hosts"], reason, by)
-    lines = ["halt lifted", *fields(actor=result["actor"])]
+    result = give_lift(
+        workspace, actor, waiting["timeout"], waiting["hosts"], reason, by, override=override
+    )
+    heading = "approved, and STILL HALTED" if result["pending"] else "halt lifted"
+    lines = [heading, *fields(actor=result["actor"])]
+    for each in result["pending"]:
+        lines += fields(approvals=approvals_text(each))
     for each in result["lifts"]:
         lines += fields(**each)
     lines += fields(**{name: result[name] for name in ("issued_at", "archived", "workspace")})

@@ -5,7 +5,17 @@ import sys
 
 import click
 
-from treeship_a2a.cli import console, enforcement, evidence, halts, keys, proxy, records, tasks
+from treeship_a2a.cli import (
+    console,
+    enforcement,
+    evidence,
+    halts,
+    keys,
+    proxy,
+    records,
+    tasks,
+    watch,
+)
 from treeship_a2a.cli.common import shared_options
 
 
@@ -28,6 +38,6 @@ for each in (
     *(halts.halt, halts.lift, halts.resume, halts.status, halts.gates, keys.init, keys.keys),
     *(tasks.tasks, records.log, records.show),
     *(evidence.session, evidence.verify, evidence.report, console.console, console.tokens),
-    *(enforcement.check, enforcement.hook, enforcement.drill, proxy.proxy),
+    *(enforcement.check, enforcement.hook, enforcement.drill, proxy.proxy, watch.watch),
 ):
     command.add_command(each)

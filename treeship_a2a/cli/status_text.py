@@ -23,9 +23,15 @@ def halt_fields(row: Report) -> list[str]:
         scope=row["scope"],
         until=row["expires_at"] or "lifted",
         exempt=", ".join(row["exempt"]),
+        approvals=approvals_text(row) if row["approvals"] > 1 else None,
         warning=row["warning"],
         note=row.get("note"),
     )
+
+
+def approvals_text(row: Report) -> str:
+    names = [f"{each['by']} (key {each['key_name']})" for each in row.get("approved_by", ())]
+    return f"{len(names)} of {row['approvals']} to lift" + f": {', '.join(names)}" * bool(names)
 
 
 def doubt(state: Report) -> list[str]:

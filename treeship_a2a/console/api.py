@@ -10,11 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from treeship_a2a.admin.confirmation import BRIEF_WAIT
 from treeship_a2a.admin.history import inspect_record, latest_refusals, time_bound
 from treeship_a2a.admin.keys import own_key
-from treeship_a2a.admin.status import dry_run, give_halt, give_lift, list_halts, read_status
-from treeship_a2a.admin.tasks import list_tasks
+from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
+from treeship_a2a.admin.tasks import dry_run, list_tasks
 from treeship_a2a.admin.terms import actor_filter
 from treeship_a2a.admin.tokens import Token
 from treeship_a2a.admin.workspace import Workspace
+from treeship_a2a.console.alerts import Alert, Alerts, halt_for
 from treeship_a2a.errors import InvalidInput, NoRight, TreeshipError
 
 Document = dict[str, Any]
@@ -38,6 +39,7 @@ class HaltOrder(LiftOrder):
     issue_ref: str | None = None
     incident_url: str | None = None
     caller: str | None = Field(None, description="With context://ID, whose conversation it is.")
+    approvals: int = Field(1, ge=1, le=100, description="How many different keys its lift takes.")
     dry_run: bool = Field(False, description="Only show what it would hit. Needs `view` too.")
 
 
@@ -73,7 +75,7 @@ class Operation(NamedTuple):
     summary: str
     #: None for the event stream, which is not a single answer.
     run: Callable[[Call], Document] | None
-    terms: type[Terms] | None = None
+    terms: type[BaseModel] | None = None
 
 
 def _halt(call: Call) -> Document:
@@ -82,7 +84,7 @@ def _halt(call: Call) -> Document:
     if terms.pop("dry_run"):
         if "view" not in call.token.rights:
             raise NoRight("a dry run shows tasks, so it needs a token with the right to view")
-        return dry_run(call.workspace, actor, **terms)
+        return dry_run(call.workspace.reader, actor, **terms)
     return _visible(call, give_halt(call.workspace, actor, BRIEF_WAIT, 0, halted_by=by, **terms))
 
 
@@ -101,7 +103,7 @@ def _visible(call: Call, result: Document) -> Document:
         return result
     state = result["enforcement"] or {}
     totals = {name: state.get(name) for name in ("confirmed", "enforcing", "lagging", "tasks")}
-    own = ("status", "actor", "halt", "lift", "issued_at", "expires_at")
+    own = ("status", "actor", "halt", "lift", "issued_at", "expires_at", "approvals")
     shown = {name: result[name] for name in own if name in result}
     if "still_halted_by" in result:
         shown["still_halted_by"] = [{"halt": each["halt"]} for each in result["still_halted_by"]]
@@ -148,6 +150,14 @@ def _me(call: Call) -> Document:
 
 OPERATIONS = (
     Operation("POST", "/api/halt", "halt", "Halt an actor, a prefix or *", _halt, HaltOrder),
+    Operation(
+        "POST",
+        "/api/alertmanager",
+        "halt",
+        "Halt the actors that firing alerts name",
+        lambda call: halt_for(call.workspace, call.terms.alerts, _signed_name(call.token)),
+        Alerts,
+    ),
     Operation("POST", "/api/lift", "lift", "Lift the halts of an actor", _lift, LiftOrder),
     Operation(
         "GET",
@@ -188,7 +198,10 @@ def describe_api() -> Document:
         "info": {"title": "treeship-a2a console", "version": version("treeship-a2a")},
         "servers": [{"url": "."}],
         "security": [{"token": []}],
-        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "components": {
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+            "schemas": {"Alert": Alert.model_json_schema()},
+        },
         "paths": {each.path: {each.method.lower(): _describe(each)} for each in OPERATIONS},
     }
 
@@ -207,7 +220,11 @@ def _describe(operation: Operation) -> Document:
             **{code: {"description": text, "content": failure} for code, text in _ERRORS.items()},
         },
     }
-    schema: dict[str, Any] = operation.terms.model_json_schema() if operation.terms else {}
+    schema: dict[str, Any] = (
+        operation.terms.model_json_schema(ref_template="#/components/schemas/{model}")
+        if operation.terms
+        else {}
+    )
     if operation.method == "POST":
         described["description"] += " The terms may be in the query string instead of the body."
         content = {"application/json": {"schema": schema}}

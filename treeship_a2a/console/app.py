@@ -10,7 +10,7 @@ from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from sse_starlette import EventSourceResponse
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -111,7 +111,7 @@ def _is_cross_site(request: Request) -> bool:
     return origin is not None and origin.partition("://")[2] not in own
 
 
-async def _read_terms(request: Request, model: type[api.Terms]) -> api.Terms:
+async def _read_terms(request: Request, model: type[BaseModel]) -> BaseModel:
     try:
         # Alerting systems send a body of their own, so their terms go in the URL.
         if request.method != "POST" or request.query_params:

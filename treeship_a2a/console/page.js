@@ -154,6 +154,7 @@ function haltRow(each) {
     `by ${each.halted_by ?? "unknown"} at ${timeOf(each.issued_at)}, until ${each.expires_at ? timeOf(each.expires_at) : "lifted"}${source}`,
     each.scope !== "global" && `scope: ${each.scope}`,
     each.exempt.length > 0 && `except ${each.exempt.join(", ")}`,
+    each.approvals > 1 && `${each.approved_by.length} of ${each.approvals} approvals to lift${each.approved_by.map((one) => `; ${one.by} (key ${one.key_name})`).join("")}`,
     each.warning,
     !canEnd && `to end it: ${each.toEnd}`,
   ];

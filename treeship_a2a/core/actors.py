@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import NamedTuple
 
 from treeship_a2a.errors import InvalidInput
@@ -30,6 +31,14 @@ class Actors(NamedTuple):
 Ids = tuple[str | None, str | None]
 
 
+def short_id(name: str) -> str:
+    """The id itself, or if that is too long or cannot be typed, a name that stands for it alone."""
+    if len(name) <= MAX_ID_LENGTH and name.isprintable() and name == name.strip():
+        return name
+    digest = sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
+    return f"{''.join(filter(str.isalnum, name[:64]))}~{digest}"
+
+
 def id_key(target: str, owner: str | None = None) -> str:
     """How a task or a conversation is matched, and named in a header. Clients choose the ids of
     conversations, so one of those can also name the caller that it belongs to.
@@ -37,7 +46,7 @@ def id_key(target: str, owner: str | None = None) -> str:
     from urllib.parse import quote  # slow to import for the hook
 
     scheme, _, name = target.partition("://")
-    key = f"{scheme}://{quote(name[:MAX_ID_LENGTH], safe='', errors='replace')}"
+    key = f"{scheme}://{quote(short_id(name), safe='')}"
     return f"{key}?caller={quote(caller_key(owner), safe='', errors='replace')}" if owner else key
 
 
@@ -101,9 +110,10 @@ def parse_target(text: str) -> str:
         return f"{scheme.lower()}://{name}"
     if "://" not in target:
         name = re.sub(r"^(agent|human):/?", "", target) or "NAME"
+        meant = TASK + name if re.fullmatch("[0-9a-f-]{36}", name) else f"agent://{name}"
         raise InvalidInput(
             f"{target!r} is not an actor URI (agent://NAME, human://NAME or '*'): "
-            f"did you mean agent://{name}?"
+            f"did you mean {meant}?"
         )
     key = canonical(target)
     if not re.fullmatch(r"[a-z][a-z0-9+.-]*://\S.*", key):

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from treeship_a2a.core.approvals import is_override
 from treeship_a2a.core.ed25519 import key_id
 from treeship_a2a.core.halts import LEDGER
 from treeship_a2a.core.keys import Key
@@ -57,7 +58,11 @@ class Findings:
             }
         elif order.kind == HALT:
             event |= {name: payload.get(name) for name in ("actor", "halt", "reason")}
+            halt = book.issued.get(str(payload.get("halt")))
             event["honoured"] = book.lifts.get(str(payload.get("halt"))) is not None
+            event["override"] = is_override(book.keyring, order)
+            if halt and not event["honoured"] and order in (given := book.approvals_of(halt.id)):
+                event |= {"event": "approval", "approved": len(given), "approvals": halt.approvals}
         elif order.kind == KEY:
             public = payload.get("public_key")
             event["key"] = key_id(public) if isinstance(public, bytes) else payload.get("key_id")

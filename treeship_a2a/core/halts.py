@@ -30,7 +30,7 @@ WORK_KINDS = ("loop", "batch", "task")
 LEDGER = "ledger"
 #: The `meta` keys of a halt or lift that this version understands.
 KNOWN_META = frozenset(
-    {"scope", "expires_at", "exempt", "by", "issue_ref", "incident_url", "caller"}
+    {"scope", "expires_at", "exempt", "by", "issue_ref", "incident_url", "caller", "approvals"}
 )
 
 
@@ -57,6 +57,8 @@ class Halt(NamedTuple):
     stops_running: bool = True
     #: Whose conversation it is, in a halt of one.
     caller: str | None = None
+    #: How many different keys must sign its lift.
+    approvals: int = 1
 
     @property
     def names_an_id(self) -> bool:
@@ -72,6 +74,7 @@ class Halt(NamedTuple):
         )
         return (
             self.caller in (None, other.caller)
+            and self.approvals >= other.approvals
             and lasts
             and SCOPES[self.scope] >= SCOPES[other.scope]
             and self.exempt <= other.exempt
@@ -123,6 +126,7 @@ def halt_from_record(record: Record) -> Halt:
         exempt=frozenset(meta["exempt"] if is_list_of(exempt, str) else ()),
         key_id=record.kid,
         caller=text_or_none(meta.get("caller")),
+        approvals=max(meta["approvals"], 1) if type(meta.get("approvals")) is int else 1,
         warning="written by a newer version: upgrade to narrow or lift it" if is_newer else None,
     )
 

@@ -106,6 +106,13 @@ class Keyring:
             kid = grant.kid
         return grants[::-1]
 
+    def origin_of(self, kid: str) -> Key:
+        """The key that this one succeeds, through any number of rotations."""
+        key = self.keys[kid]
+        while key.grant and key.grant.payload.get("replaces") == key.grant.kid != key.id:
+            key = self.keys[key.grant.kid]
+        return key
+
     def holding(self, right: str) -> Iterable[Key]:
         return (key for key in self.keys.values() if right in key.rights and not key.retirement)
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from treeship_a2a.core.actors import MAX_ID_LENGTH, Actors, Ids, acted_for, parent_among
+from treeship_a2a.core.actors import MAX_ID_LENGTH, Actors, Ids, acted_for, parent_among, short_id
 from treeship_a2a.core.halts import SCOPES, Halt, principal
 from treeship_a2a.core.text import LAST_TIME, clip, format_time, text_or_none
 from treeship_a2a.errors import InvalidRecord
@@ -14,7 +14,7 @@ _ACTED_FOR_SHOWN = 16
 
 
 def describe_task(actors: Actors, ids: Ids, began: float, state: str) -> dict[str, Any]:
-    task_id, context_id = (each and clip(each, MAX_ID_LENGTH) for each in ids)
+    task_id, context_id = (each and short_id(each) for each in ids)
     return {
         "task_id": task_id,
         "context_id": context_id,

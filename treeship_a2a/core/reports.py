@@ -24,8 +24,9 @@ UNGUARDED = "unguarded work"
 
 #: What the rows of an operator's question about running tasks, and of the answers, begin with.
 QUESTION, ANSWER = "ask", "said"
-#: What this version's gates can do that 0.1.0's cannot: obey halts of ids, and answer questions.
-UNDERSTOOD = ("ids", "questions")
+#: What this version's gates can do that 0.1.0's cannot: obey halts of ids, answer questions, and
+#: count approvals.
+UNDERSTOOD = ("ids", "questions", "approvals")
 
 #: Keeps a report's signature from ever passing for a record's.
 _DOMAIN = b"treeship-a2a/gate-report/v1\n"
@@ -73,7 +74,6 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
         report["callers"] = [
             {name: str(caller[name]) for name in ("actor", "trust", "last_seen")}
             | {name: int(caller.get(name, 0)) for name in ("running", "last_minute")}
-            | {"agent": text_or_none(caller.get("agent"))}
             for caller in report["callers"]
         ]
         report["tasks"] = {

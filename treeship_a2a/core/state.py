@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from treeship_a2a.core.approvals import approvals_among, final_lift
 from treeship_a2a.core.halts import KNOWN_META, Halt, halt_from_record
 from treeship_a2a.core.keys import Keyring, outlives_its_key
 from treeship_a2a.core.records import (
@@ -31,11 +32,18 @@ class OrderBook:
         self.issued: dict[str, Halt] = {}
         #: The lift that ended each halt, by the halt's id.
         self.lifts: dict[str, Record] = {}
+        #: Every lift that names each halt, as one may take several.
+        self.lifts_given: dict[str, list[Record]] = {}
         #: Orders once taken in that a retirement then showed to be backdated.
         self.voided: list[Record] = []
 
     def unlifted(self) -> list[Halt]:
         return [halt for halt in self.issued.values() if halt.id not in self.lifts]
+
+    def approvals_of(self, halt_id: str) -> list[Record]:
+        return approvals_among(
+            self.keyring, self.orders[halt_id], self.lifts_given.get(halt_id, [])
+        )
 
     def accept(
         self, record: Record, *, signature_checked: bool = False, is_vouched_for: bool = False
@@ -112,25 +120,30 @@ class OrderBook:
                     disowned = granted._replace(retirement=key.retirement, valid_orders=frozenset())
                     self.keyring.keys[granted.id] = disowned
                     self._void_backdated(granted.id)
-            if self.lifts.get(halt_id := str(order.payload.get("halt"))) is order:
-                del self.lifts[halt_id]
-                self._honour_other_lifts(halt_id)
-
-    def _honour_other_lifts(self, halt_id: str) -> None:
-        for order in self.orders.values():
-            if is_lift(order) and order.payload.get("halt") == halt_id:
-                self._lift(order)
+            if order in (given := self.lifts_given.get(str(order.payload.get("halt")), [])):
+                given.remove(order)
+                self._settle(str(order.payload.get("halt")))
 
     def _halt(self, record: Record) -> None:
-        halt = self.issued[record.id] = halt_from_record(record)
-        if halt.warning:
-            self.lifts.pop(halt.id, None)
+        self.orders[record.id], self.issued[record.id] = record, halt_from_record(record)
+        self._settle(record.id)
 
     def _lift(self, record: Record) -> None:
-        halt_id = str(record.payload.get("halt"))
-        halt = self.issued.get(halt_id)
-        if not record.has_unknown_crit(KNOWN_META) and not (halt and halt.warning):
-            self.lifts.setdefault(halt_id, record)
+        if not record.has_unknown_crit(KNOWN_META):
+            self.lifts_given.setdefault(halt_id := str(record.payload.get("halt")), []).append(
+                record
+            )
+            self._settle(halt_id)
+
+    def _settle(self, halt_id: str) -> None:
+        halt, given = self.issued.get(halt_id), self.lifts_given.get(halt_id, [])
+        lift = next(iter(given), None)
+        if halt and halt.approvals > 1:
+            lift = final_lift(self.keyring, self.orders[halt_id], halt.approvals, given)
+        if lift and not (halt and halt.warning):
+            self.lifts[halt_id] = lift
+        else:
+            self.lifts.pop(halt_id, None)
 
 
 def is_lift(record: Record) -> bool:

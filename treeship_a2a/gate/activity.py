@@ -4,11 +4,17 @@ import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from threading import Event
 from time import monotonic
 from typing import Any
 
 from treeship_a2a.core.activity import Batch, Group, encode_entries
-from treeship_a2a.core.actors import MAX_ID_LENGTH, MAX_RECORDED_LENGTH, Actors, split_claims
+from treeship_a2a.core.actors import (
+    MAX_RECORDED_LENGTH,
+    Actors,
+    short_id,
+    split_claims,
+)
 from treeship_a2a.core.halts import principal
 from treeship_a2a.core.text import clip, printable
 from treeship_a2a.gate import budget
@@ -37,6 +43,8 @@ class ActivityLog:
         self._gate, self._host, self._writer = gate, host, writer
         #: Why it cannot be written, while it cannot.
         self.failure: str | None = None
+        #: Set when there is something for the writing thread to do.
+        self.wake = Event()
         self._new: deque[tuple[Admission, Line]] = deque()
         #: Tasks whose start has been told, and whose end has not.
         self._open: list[tuple[Admission, Line]] = []
@@ -52,12 +60,15 @@ class ActivityLog:
         self._starts: deque[tuple[float, Counter[tuple[str, str]]]] = deque(maxlen=64)
 
     def add(self, admission: Admission, line: Line) -> None:
-        if not self._is_in_use:
-            self._is_in_use, self._due = True, monotonic() + INTERVAL
         if len(self._new) < _LINES_KEPT:
             self._new.append((admission, line))
         else:
             self._overflow += 1
+        if (
+            not self._is_in_use
+        ):  # at once, so that a process that is killed has a log to lack an end
+            self._is_in_use = True
+            self.wake.set()
 
     def note_applied(self, halt_ids: Iterable[str], at: float) -> None:
         if self._is_in_use and len(self._applied_at) < _GROUP_LINES:
@@ -173,8 +184,8 @@ def _groups(admission: Admission, lines: list[Line], *, is_update: bool) -> Iter
     for at in range(0, len(lines), step):
         rows = [
             (
-                task and clip(task, MAX_ID_LENGTH),
-                context and clip(context, MAX_ID_LENGTH),
+                task and short_id(task),
+                context and short_id(context),
                 parents,
                 int(began * 1000),
                 ended and int(ended * 1000),

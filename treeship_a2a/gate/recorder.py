@@ -46,7 +46,7 @@ class Recorder:
         #: Why receipts cannot be written, while they cannot.
         self.failure: str | None = None
         #: Set when there is something for `write_due` to write.
-        self.wake = threading.Event()
+        self.wake = activity.wake
         self._lock = threading.Lock()
         self._queue: list[_Waiter] = []
         self._being_written: list[_Waiter] = []

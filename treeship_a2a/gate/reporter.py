@@ -106,8 +106,8 @@ class Reporter:
         #: Not a WeakSet, which cannot be listed while another thread adds to it.
         self.points: WeakValueDictionary[int, Point] = WeakValueDictionary()
         self.id, self._host, self._writer = new_id("gate"), host, writer
-        #: By trust and actor: when it was last seen, and by which service.
-        self._callers: dict[str, dict[str, tuple[float, str | None]]] = {}
+        #: When each was last seen, by its trust and its actor.
+        self._callers: dict[str, dict[str, float]] = {}
         self._outage: str | None = None
         self._has_new_caller = self._is_failing = self._has_told_unchecked = False
         self._reported: dict[str, Any] | None = None
@@ -157,7 +157,7 @@ class Reporter:
             for actor, trust in (principal(actors), *claims):
                 name, kept = clip(actor, MAX_ID_LENGTH), callers.setdefault(trust, {})
                 self._has_new_caller |= kept.pop(name, None) is None
-                kept[name] = now, next(iter(actors.service), None)
+                kept[name] = now
                 if len(kept) > CALLERS_KEPT:
                     del kept[next(iter(kept))]
         self._callers = callers
@@ -229,29 +229,19 @@ class Reporter:
 
     def _busiest_callers(self, running: Tally, starts: Tally) -> Iterator[dict[str, Any]]:
         now, room, listed = time.time(), Counter[str](), Counter[str]()
-        seen: dict[tuple[str, str], tuple[float, str | None]]
-        seen = dict.fromkeys((*running, *starts), (now, None))
+        seen = dict.fromkeys((*running, *starts), now)
         for trust, kept in self._callers.items():
             seen |= {
-                (actor, trust): each
-                for actor, each in kept.items()
-                if each[0] > now - _CALLERS_KEPT_FOR
+                (actor, trust): at for actor, at in kept.items() if at > now - _CALLERS_KEPT_FOR
             }
-        for caller in sorted(
-            seen, key=lambda each: (-running[each], -starts[each], -seen[each][0])
-        ):
-            (name, trust), (at, agent) = caller, seen[caller]
-            actor = clip(name, MAX_ID_LENGTH)
+        for caller in sorted(seen, key=lambda each: (-running[each], -starts[each], -seen[each])):
+            actor, trust = clip(caller[0], MAX_ID_LENGTH), caller[1]
             room[trust] += len(json.dumps(actor))
             listed[trust] += 1
             if room[trust] <= _CALLER_BYTES and listed[trust] <= CALLERS_KEPT:
-                counts = {"running": running[caller], "last_minute": starts[caller], "agent": agent}
-                yield {
-                    "actor": actor,
-                    "trust": trust,
-                    "last_seen": format_time(at, "seconds"),
-                    **counts,
-                }
+                last_seen = format_time(seen[caller], "seconds")
+                counts = {"running": running[caller], "last_minute": starts[caller]}
+                yield {"actor": actor, "trust": trust, "last_seen": last_seen, **counts}
 
 
 def _summed_up(points: list[Point]) -> dict[str, Any]:

@@ -74,7 +74,9 @@ class ExecutorJob(Job):
         context: Any,
         queue: Any,
     ) -> None:
-        self.name, self.task_id, self.conversation = name, context.task_id, context.context_id
+        self.name, self.task_id = name, context.task_id
+        # For a follow-up that names only its task, 0.3 makes up a context.
+        self.conversation = (context.current_task or context).context_id
         self._execute, self._cancel, self._store = execute, cancel, store
         self._context, self._queue = context, queue
         self._fenced = queue if isinstance(queue, FencedQueue) else None

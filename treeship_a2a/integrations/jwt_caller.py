@@ -40,6 +40,7 @@ _FETCH_PATIENCE = 5.0
 #: Seconds by which the issuer's clock may run ahead. An expiry gets none.
 _SKEW = 60
 _MAX_TOKEN_BYTES, _MAX_ACTORS = 16_384, 16
+_MAX_KEYS_BYTES = 1 << 20
 _SCOPE_KEY = "treeship_a2a.identity"
 
 
@@ -94,7 +95,14 @@ class JWTCaller:
             self._claims.validate(claims)
             if claims["exp"] <= time.time() or not claims["sub"].strip():
                 return _unauthenticated("the token has expired, or has no subject")
-        except (errors.JoseError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (
+            errors.JoseError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             return _unauthenticated(
                 f"the token is not valid: {getattr(error, 'error', 'malformed')}"
             )
@@ -102,10 +110,18 @@ class JWTCaller:
 
     async def _verified_claims(self, token: str) -> Any:
         if keys := self._keys.current():
-            with suppress(errors.InvalidKeyIdError, errors.BadSignatureError):  # a rotation, maybe
-                return jwt.decode(token, keys, registry=self._signatures).claims
+            with suppress(errors.BadSignatureError):  # as after a rotation
+                return self._decode(token, keys)
         keys = await self._keys.read_anew()
-        return keys and jwt.decode(token, keys, registry=self._signatures).claims
+        return keys and self._decode(token, keys)
+
+    def _decode(self, token: str, keys: "list[jwk.Key]") -> Any:
+        header = jws.extract_compact(token.encode(), registry=self._signatures).headers()
+        self._signatures.get_alg(header["alg"])
+        for key in (key for key in keys if header.get("kid") in (None, key.kid)):
+            with suppress(errors.JoseError):
+                return jwt.decode(token, key, registry=self._signatures).claims
+        raise errors.BadSignatureError
 
 
 class _Keys:
@@ -113,7 +129,8 @@ class _Keys:
 
     def __init__(self, source: PathArgument) -> None:
         self._source, self._lock = source, Lock()
-        self._set: jwk.KeySet | None = None
+        self._set: list[jwk.Key] | None = None
+        #: When the last finished reading began.
         self._tried_at, self._is_failing = -inf, False
         self._is_url = isinstance(source, str) and "://" in source
         if self._is_url:
@@ -130,15 +147,17 @@ class _Keys:
         except Exception as error:
             raise InvalidInput(f"{source} cannot be read as a JWKS: {error}") from None
 
-    def current(self) -> "jwk.KeySet | None":
+    def current(self) -> "list[jwk.Key] | None":
         if self._set and time.monotonic() > self._tried_at + _KEYS_LAST:
             self._start_reading()
         return self._set
 
-    async def read_anew(self) -> "jwk.KeySet | None":
+    async def read_anew(self) -> "list[jwk.Key] | None":
         """Many requests share one reading, and none of them takes a thread to wait for it."""
-        asked_at = time.monotonic()
+        asked_at, had_keys = time.monotonic(), bool(self._set)
         while self._tried_at < asked_at and time.monotonic() < asked_at + _FETCH_PATIENCE:
+            if self._set and not had_keys:
+                break
             self._start_reading()
             await asyncio.sleep(0.01)
         return self._set
@@ -149,6 +168,7 @@ class _Keys:
                 Thread(target=self._keep_reading, name="treeship-keys", daemon=True).start()
 
     def _keep_reading(self) -> None:
+        began = time.monotonic()
         try:
             self._set, self._is_failing = self._read(), False
         except Exception as error:
@@ -156,15 +176,26 @@ class _Keys:
                 logger.error("the issuer's keys cannot be read: %s", printable(repr(error)))
             self._is_failing = True
         finally:
-            self._tried_at = time.monotonic()
+            self._tried_at = began
             self._lock.release()
 
-    def _read(self) -> "jwk.KeySet":
-        if self._is_url:
-            data = httpx.get(str(self._source), timeout=_FETCH_PATIENCE).raise_for_status().content
-        else:
-            data = Path(self._source).read_bytes()
-        return jwk.KeySet.import_key_set(json.loads(data))
+    def _read(self) -> "list[jwk.Key]":
+        data = self._fetch() if self._is_url else Path(self._source).read_bytes()
+        keys = []
+        for fields in json.loads(data)["keys"]:
+            with suppress(errors.JoseError, ValueError, LookupError):  # the others may be usable
+                keys.append(jwk.import_key(fields))
+        if not keys:
+            raise ValueError("it holds no usable key")
+        return keys
+
+    def _fetch(self) -> bytes:
+        data, deadline = b"", time.monotonic() + _FETCH_PATIENCE
+        with httpx.stream("GET", str(self._source), timeout=_FETCH_PATIENCE) as response:
+            for chunk in response.raise_for_status().iter_bytes():
+                if len(data := data + chunk) > _MAX_KEYS_BYTES or time.monotonic() > deadline:
+                    raise TimeoutError("they are too long, or too slow to come")
+        return data
 
 
 def _unauthenticated(why: str) -> Identity:

@@ -97,6 +97,8 @@ class Pen:
             "payload": payload,
             "meta": meta,
         }
+        if "approvals" in meta:  # a reader that ignored it would end the halt at its first lift
+            fields["crit"] = ["approvals"]
         body = encode_body(self.key.id, fields)
         digest = sha256(body).digest()
         return _Draft(searchable_columns(record_id(digest), fields), body, digest)
@@ -106,8 +108,10 @@ class Pen:
         self.seq, self.head = self.seq + 1, draft.digest
         return self.rows[-1]
 
-    def grant(self, public: bytes, name: str, rights: list[str], by: str | None = None) -> Record:
-        payload = {"action": "grant", "public_key": public, "name": name, "rights": rights}
+    def grant(
+        self, public: bytes, name: str, rights: list[str], by: str | None = None, **more: str
+    ) -> Record:
+        payload = {"action": "grant", "public_key": public, "name": name, "rights": rights, **more}
         return self.add(KEY, payload, without_empty({"by": by}))
 
     def start_session(self, name: str | None = None, session: str | None = None) -> Record:

@@ -14,8 +14,9 @@ from treeship_a2a.integrations.admission import ADMISSION_KEY
 from treeship_a2a.integrations.asgi import HaltMiddleware
 from treeship_a2a.integrations.executor import subjects_for
 from treeship_a2a.integrations.supervisor import supervise
+from treeship_a2a.proxy.calls import call_in
 from treeship_a2a.proxy.cards import asks_for_a_card, relay_card
-from treeship_a2a.proxy.dialects import Call, call_in
+from treeship_a2a.proxy.dialects import Call
 from treeship_a2a.proxy.exchange import Exchange
 from treeship_a2a.proxy.remote_task import RemoteTask, background
 from treeship_a2a.proxy.upstream import Upstream

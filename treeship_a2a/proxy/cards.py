@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from treeship_a2a.integrations.protocol import unpacked
 from treeship_a2a.proxy.exchange import HELD_BYTES, Exchange
 from treeship_a2a.proxy.upstream import without
 
@@ -51,9 +52,12 @@ async def _pass_on(exchange: Exchange, response: aiohttp.ClientResponse) -> None
         while chunk := await response.content.readany():
             if len(data := data + chunk) > HELD_BYTES:
                 raise _Unusable("it is larger than 1 MiB")
-        document = json.loads(data)
+        document = json.loads(unpacked(data))
         if _point_at_proxy(document.get("result", document), exchange):
-            data, headers = json.dumps(document).encode(), [h for h in headers if h[0] != b"etag"]
+            data, headers = (
+                json.dumps(document).encode(),
+                [h for h in headers if h[0] not in (b"etag", b"content-encoding")],
+            )
     except (_Unusable, ValueError, TypeError, AttributeError, RecursionError) as error:
         cause = error if isinstance(error, _Unusable) else "it is not an agent card in JSON"
         logger.error("the agent's card cannot be served: %s", cause)
@@ -66,7 +70,7 @@ def _point_at_proxy(card: dict[str, Any], exchange: Exchange) -> bool:
     """Change the card in place, and say if that was needed. In 0.3 it is an interface itself."""
     before = json.dumps(card)
     listed = [each for name in _LISTS for each in card.get(name) or ()]
-    interfaces = [card] * ("url" in card) + listed
+    interfaces = [card] * bool(card.get("url")) + listed
     if not interfaces:
         return False
     kept = _served_by_upstream(interfaces, exchange)
@@ -76,7 +80,7 @@ def _point_at_proxy(card: dict[str, Any], exchange: Exchange) -> bool:
         interface["url"] = _public(interface["url"], exchange)
     for name in card.keys() & _LISTS:
         card[name] = [each for each in card[name] or () if each in kept]
-    if "url" in card and kept[0] is not card:
+    if card.get("url") and kept[0] is not card:
         card |= {"url": kept[0]["url"], "preferredTransport": _binding_of(kept[0])}
     is_changed = json.dumps(card) != before
     if is_changed and card.get("signatures"):
@@ -103,8 +107,8 @@ def _binding_of(interface: dict[str, Any]) -> str:
 
 
 def _public(address: str, exchange: Exchange) -> str:
-    base, prefix = str(exchange.public).rstrip("/"), exchange.upstream.prefix
-    if f"{address}/".startswith(f"{base}/"):
+    if f"{address}/".startswith(str(exchange.public).rstrip("/") + "/"):
         return address
-    path = URL(address).raw_path_qs
-    return base + (path[len(prefix) :] if f"{path}/".startswith(f"{prefix}/") else path)
+    return exchange.public_address(
+        URL(address if "://" in address or address[:1] == "/" else f"//{address}")
+    )

@@ -1,26 +1,17 @@
 """Reading and writing A2A's JSON in its four forms: JSON-RPC and REST, in protocol 1.0 and 0.3."""
 
 import json
-import re
 import time
-from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 from uuid import uuid4
 
 from treeship_a2a.core.text import format_time, text_or_none
-from treeship_a2a.integrations.protocol import MAX_ECHOED_ID_LENGTH, Work, unpacked
+from treeship_a2a.integrations.protocol import Work
 from treeship_a2a.integrations.supervisor import Ending
-from treeship_a2a.proxy.exchange import Exchange
 
-_REST_SEND = re.compile(r"/message:(send|stream)(;[^/]*)?[/\s]*$", re.IGNORECASE)
-_RAW_REST_SEND = re.compile(r"/[^/]+/*$")
-_SENDS = {"sendmessage", "sendstreamingmessage", "message/send", "message/stream", "tools/call"}
 _OLD_RPC_NAMES = {"CancelTask": "tasks/cancel", "GetTask": "tasks/get"}
 _CARRIERS = ("task", "statusUpdate", "status_update", "artifactUpdate", "artifact_update")
-_LEADING_ID = re.compile(
-    rb'\s*\{(?:\s*"(?:jsonrpc|method)"\s*:\s*"[^"]*"\s*,)*\s*"id"\s*:\s*("[^"\\]*"|\d+)'
-)
 
 
 class Progress(NamedTuple):
@@ -34,9 +25,11 @@ class Call(NamedTuple):
 
     #: Where its binding is served.
     base: str
+    query: str
     is_rest: bool
     is_old: bool
     is_stream: bool
+    is_returned_at_once: bool
     request_id: str | int | None
     tenant: str | None
     message_id: str | None
@@ -55,17 +48,17 @@ class Call(NamedTuple):
         if not self.is_rest:
             name = _OLD_RPC_NAMES[method] if self.is_old else method
             params = {**terms, "tenant": self.tenant} if self.tenant else terms
-            return (
-                "POST",
-                self.base,
-                json.dumps({"jsonrpc": "2.0", "id": 1, "method": name, "params": params}).encode(),
-            )
-        path = f"{self.base}/tasks" + (
-            f"/{quote(terms.pop('id'), safe='')}" if "id" in terms else ""
-        )
+            body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": name, "params": params})
+            return "POST", self._target(""), body.encode()
+        path = "/tasks" + (f"/{quote(terms.pop('id'), safe='')}" if "id" in terms else "")
         if method == "CancelTask":
-            return "POST", f"{path}:cancel", b"{}"
-        return "GET", f"{path}?{urlencode(terms)}", None
+            return "POST", self._target(f"{path}:cancel"), b"{}"
+        return "GET", self._target(path, urlencode(terms)), None
+
+    def _target(self, path: str, terms: str = "") -> str:
+        """With the caller's own query, which may hold its key."""
+        query = "&".join(filter(None, (self.query, terms)))
+        return self.base + path + f"?{query}" * bool(query)
 
     def final_answer(self, progress: Progress, ending: Ending, *, is_update: bool) -> bytes:
         ids = {"taskId": progress.task_id, "contextId": progress.context_id or ""}
@@ -106,54 +99,14 @@ class Call(NamedTuple):
         return json.dumps(whole).encode()
 
 
-def call_in(exchange: Exchange) -> Call | None:
-    """Read as leniently as any server might: Express ignores a path's case, and Go a key's."""
-    if exchange.scope["method"] != "POST":
-        return None
-    rest, headers = _REST_SEND.search(exchange.scope["path"]), dict(exchange.headers)
-    document = (
-        _leniently(exchange.head, is_packed="content-encoding" in headers)
-        if exchange.is_whole
-        else None
-    )
-    if document is None:  # too large or too tightly packed to read
-        if (
-            not rest
-            and not exchange.head.lstrip().startswith((b"{", b"["))
-            and "content-encoding" not in headers
-        ):
-            return None
-        found = _LEADING_ID.match(exchange.head)
-        document = {"id": found and json.loads(found[1].decode(errors="replace"), strict=False)}
-    elif not rest and not _starts_work(document):
-        return None
-    method, request_id = str(document.get("method", "")), document.get("id")
-    params = _table(document if rest else document.get("params"))
-    message = _table(params.get("message") or params.get("request"))
-    base = _RAW_REST_SEND.sub("", exchange.path) if rest else exchange.path
-    is_old = "/" in method if method else not headers.get("a2a-version", "").startswith("1")
-    is_echoed = type(request_id) in (str, int) and len(str(request_id)) <= MAX_ECHOED_ID_LENGTH
-    return Call(
-        base,
-        bool(rest),
-        is_old and (not rest or base.endswith("/v1")),
-        "stream" in (rest[1] if rest else method or headers.get("accept", "")).lower(),
-        request_id if is_echoed else None,
-        text_or_none(params.get("tenant")),
-        *(
-            text_or_none(message.get(f"{name}id")) or None
-            for name in ("message", "task", "context")
-        ),
-    )
-
-
 def progress_in(document: Any) -> Progress:
     """What a result, a task or an event says. An error or a message means that no task goes on."""
-    result = _table(_table(document).get("result", document))
-    carrier = _table(next(filter(None, map(result.get, _CARRIERS)), result))
-    status = _table(carrier.get("status"))
+    result = table(table(document).get("result", document))
+    carrier = table(next(filter(None, map(result.get, _CARRIERS)), result))
+    status = table(carrier.get("status"))
     if not status and "artifact" not in carrier:
-        return Progress(state="failed" if "error" in result else "completed")
+        is_reply = not result.keys().isdisjoint(("message", "msg", "parts", "content"))
+        return Progress(state="failed" if "error" in result else "completed" if is_reply else None)
     task_id = carrier.get("taskId") or carrier.get("task_id") or carrier.get("id")
     context_id = carrier.get("contextId") or carrier.get("context_id")
     state = str(status.get("state", "")).lower().removeprefix("task_state_").replace("_", "-")
@@ -164,41 +117,5 @@ def progress_in(document: Any) -> Progress:
     )
 
 
-def task_with(listing: Any, message_id: str) -> Any:
-    """The one task in a ListTasks answer that began with this message."""
-    with suppress(ValueError, TypeError, LookupError, AttributeError):
-        tasks = listing.get("result", listing)["tasks"]
-        (task,) = (
-            t for t in tasks if any(m.get("messageId") == message_id for m in t.get("history", ()))
-        )
-        return task
-    return None
-
-
-def _leniently(data: bytes, *, is_packed: bool) -> dict[str, Any] | None:
-    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        # Of repeated methods, servers differ in which they take.
-        pairs.sort(key=lambda pair: isinstance(pair[1], str) and pair[1].casefold() in _SENDS)
-        return {name.casefold().replace("_", ""): value for name, value in pairs}
-
-    try:
-        data = unpacked(data) if is_packed else data
-    except (ValueError, RecursionError):
-        return None
-    try:
-        text = data.decode(json.detect_encoding(data), errors="replace").lstrip()
-        document, _ = json.JSONDecoder(object_pairs_hook=table, strict=False).raw_decode(text)
-    except json.JSONDecodeError:
-        return {}
-    except (ValueError, RecursionError):
-        return None
-    calls = map(_table, document if isinstance(document, list) else [document])
-    return max(calls, key=_starts_work, default={})
-
-
-def _starts_work(call: dict[str, Any]) -> bool:
-    return str(call.get("method")).casefold() in _SENDS
-
-
-def _table(value: Any) -> dict[str, Any]:
+def table(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 
 import aiohttp
 import anyio
@@ -16,6 +17,7 @@ logger = logging.getLogger("treeship_a2a")
 
 #: The most of a body, an answer or an event that is held in order to read it.
 HELD_BYTES = 1 << 20
+_TAIL = 4096
 JSON = [(b"content-type", b"application/json")]
 
 
@@ -27,9 +29,12 @@ class Exchange:
         self._receive, self._send = receive, send
         self.headers = headers_for(scope, public)
         self.path: str = scope["raw_path"].decode("latin-1")
+        self.query: str = scope["query_string"].decode("latin-1")
         #: The body's beginning, and whether that is all of it.
         self.head, self.is_whole = b"", False
         self.has_begun = self.is_sent = False
+        #: Shown the end of a body that was too large to hold, and says whether that may be sent.
+        self.may_end_with: Callable[[bytes], bool] = lambda _tail: True
         #: Set once the client has its whole answer, or will get no more.
         self.is_over = asyncio.Event()
         self._scope = anyio.CancelScope()
@@ -49,8 +54,7 @@ class Exchange:
 
     async def relay(self, pass_on: Callable[[aiohttp.ClientResponse], Awaitable[None]]) -> bool:
         """Send the request, and give the answer to `pass_on`. False if either side broke off."""
-        query = self.scope["query_string"].decode("latin-1")
-        target = f"{self.path}?{query}" if query else self.path
+        target = f"{self.path}?{self.query}" if self.query else self.path
         body = self.head or None if self.is_whole else self._body()
         try:
             with self._scope:
@@ -84,16 +88,32 @@ class Exchange:
         await self.finish()
 
     def headers_of(self, response: aiohttp.ClientResponse) -> RawHeaders:
-        theirs, ours = (
-            (self.upstream.origin + self.upstream.prefix).encode(),
-            str(self.public).rstrip("/").encode(),
-        )
         return [
-            (name, ours + value[len(theirs) :])
-            if name == b"location" and (value + b"/").startswith(theirs + b"/")
-            else (name, value)
+            (name, self._relocated(value) if name == b"location" else value)
             for name, value in end_to_end(response.raw_headers)
+            if name != b"content-length" or response.status != 304  # uvicorn would expect a body
         ]
+
+    def public_address(self, own: URL) -> str:
+        """Where the proxy serves what the upstream has at `own`."""
+        path, prefix = own.raw_path_qs, self.upstream.prefix
+        return str(self.public).rstrip("/") + (
+            path[len(prefix) :] if f"{path}/".startswith(f"{prefix}/") else path
+        )
+
+    def _relocated(self, location: bytes) -> bytes:
+        with suppress(ValueError):
+            url, own = URL(location.decode(), encoded=True), self.upstream.url
+            is_here = (
+                url.host in (own.host, "localhost", "127.0.0.1", "::1") and url.port == own.port
+            )
+            if is_here or (
+                not url.host
+                and url.raw_path.startswith(f"{self.upstream.prefix}/")
+                and self.upstream.prefix
+            ):
+                return self.public_address(url).encode()
+        return location
 
     async def begin(self, status: int, headers: RawHeaders) -> None:
         self.has_begun = True
@@ -121,16 +141,21 @@ class Exchange:
         self.is_over.set()
 
     async def _body(self) -> AsyncIterator[bytes]:
-        yield self.head
+        held = self.head  # one piece behind, so that a whole request never arrives unjudged
         while not self.is_sent:
             message = await self._receive()
+            chunk, is_last = message.get("body", b""), not message.get("more_body")
             if message["type"] != "http.request":  # it has gone, or the gate has refused it
                 self.is_over.set()
+            if self.is_over.is_set() or (is_last and not self.may_end_with(held[-_TAIL:] + chunk)):
                 self.hang_up()
-                raise ConnectionAbortedError
-            if not message.get("more_body"):
+                await asyncio.Event().wait()
+            if is_last:
                 self._watch_the_client()
-            yield message.get("body", b"")
+            if len(held) > _TAIL:
+                yield held[:-_TAIL]
+            held = held[-_TAIL:] + chunk
+        yield held
 
     def _watch_the_client(self) -> None:
         async def watch() -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -17,30 +17,32 @@ from treeship_a2a.gate.tasks import Run
 from treeship_a2a.integrations.delegation import STOP_HEADER
 from treeship_a2a.integrations.protocol import (
     FINAL,
-    MAX_BODY_BYTES,
-    PAUSED,
     leaves_work_going,
     response_for,
     task_id_in,
 )
 from treeship_a2a.integrations.refusals import SURVIVORS_KEY
 from treeship_a2a.integrations.supervisor import Ending, Job
-from treeship_a2a.proxy.dialects import Call, Progress, progress_in, task_with
+from treeship_a2a.proxy.calls import completed_by
+from treeship_a2a.proxy.dialects import Call, Progress, progress_in
 from treeship_a2a.proxy.exchange import HELD_BYTES, JSON, Exchange
-from treeship_a2a.proxy.upstream import FAILURES, without
+from treeship_a2a.proxy.questions import ask, says_not_found, task_begun_by
+from treeship_a2a.proxy.upstream import without
 
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _STREAM = [(b"content-type", b"text/event-stream")]
-#: Seconds between two questions about a task, at first and at most, and for an answer.
-_FIRST_PAUSE, _LONGEST_PAUSE, _PATIENCE = 0.25, 5.0, 3.0
+#: Seconds between two questions about a task, at first and at most.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_TIME_TO_RESUME = 10.0
 #: Seconds that a stop, or a request that broke off, waits to learn the task's id.
 _TIME_TO_LEARN = 1.5
 #: For how many seconds, and among how many latest, a task that has no id is taken to go on.
 _UNNAMED_FOR, _UNNAMED_KEPT = 3600, 1000
-_NOT_FOUND = -32001
 #: A message's id identifies its task only if it is too long to have been chosen twice.
 _UNIQUE_ID_LENGTH = 16
 
+#: How many tasks that are followed began with each message id.
+_messages: Counter[str | None] = Counter()
 _unnamed: deque[asyncio.Event] = deque()
 #: What goes on after its request was answered. The loop holds tasks only weakly.
 background: set["asyncio.Task[Any]"] = set()
@@ -60,6 +62,10 @@ class RemoteTask(Job):
         self._headers = without(exchange.headers, "content-", "accept", "digest", "idempotency")
         self._progress = Progress(call.task_id, call.context_id)
         self._is_between_events = self._has_survivors = False
+        #: Until then, "input required" may only be the state that a follow-up found its task in.
+        is_early = call.task_id and (call.is_returned_at_once or call.is_stream)
+        self._may_lag_until = monotonic() + _TIME_TO_RESUME if is_early else 0
+        exchange.may_end_with = self._may_end_with
 
     @property
     def details(self) -> dict[str, Any]:
@@ -73,6 +79,7 @@ class RemoteTask(Job):
     async def work(self, run: Run) -> None:
         self._run, self._hold = run, Hold(run, REMOTE_TASK, "at the upstream")
         run.holds.add(self._hold)
+        _messages[message_id := self._call.message_id] += 1
         try:
             await self._exchange.relay(self._pass_on)
             if not run.stopped_at:
@@ -82,6 +89,9 @@ class RemoteTask(Job):
             elif self._may_go_on():
                 await _presume_working()
         finally:
+            _messages[message_id] -= 1
+            if not _messages[message_id]:
+                del _messages[message_id]
             if not run.stopped_at:
                 self._hold.drop()
 
@@ -126,11 +136,21 @@ class RemoteTask(Job):
                 await exchange.answer(status, body, headers)
 
     def _may_go_on(self) -> bool:
-        return self._exchange.is_sent and self._progress.state not in FINAL | PAUSED
+        """An agent may go on by itself once it has been authorised, but not without input."""
+        state = self._progress.state
+        is_waiting = state == "input-required" and monotonic() > self._may_lag_until
+        return self._exchange.is_sent and state not in FINAL and not is_waiting
+
+    def _may_end_with(self, tail: bytes) -> bool:
+        self._call = call = completed_by(self._call, tail)
+        self._progress = Progress(call.task_id, call.context_id)
+        self._run.learn_ids(self._progress[:2])
+        return not self._run.stopped_at
 
     async def _pass_on(self, response: aiohttp.ClientResponse) -> None:
         if response.status >= 300:
-            self._note(Progress(state="rejected"))
+            # A gateway that has given up on the agent does not know what became of the task.
+            self._note(Progress(state=None if response.status in (502, 504) else "rejected"))
             await self._exchange.pass_on(response)
         elif response.content_type == "text/event-stream":
             await self._pass_on_events(response)
@@ -143,6 +163,8 @@ class RemoteTask(Job):
             head += await chunks.readany()
         if is_whole := chunks.at_eof():
             self._note_json(head)
+            if not self._progress.state and not task_id_in(head):
+                self._note(Progress(state="completed"))
         else:
             self._note(Progress(task_id_in(head)))
         if self._run.stopped_at:
@@ -175,12 +197,15 @@ class RemoteTask(Job):
             for event in events[is_huge:]:
                 if data := [line[5:] for line in event.splitlines() if line.startswith(b"data:")]:
                     self._note_json(b"\n".join(data))
+            if len(rest) > HELD_BYTES and not is_huge:
+                self._note(Progress(task_id_in(rest)))
             is_huge = (is_huge and not events) or len(rest) > HELD_BYTES
             cut = len(pending) - (min(len(rest), 3) if is_huge else len(rest))
             whole, pending = pending[:cut], pending[cut:]
             if whole and not self._run.stopped_at:
                 self._is_between_events = not is_huge
                 await exchange.write(whole)
+        self._may_lag_until = 0
         if not self._run.stopped_at:
             await exchange.finish(pending)
 
@@ -193,6 +218,8 @@ class RemoteTask(Job):
         before = self._progress
         if not news.task_id and before.state:
             return
+        if news.state == "working":
+            self._may_lag_until = 0
         self._progress = Progress(*(new or old for new, old in zip(news, before, strict=True)))
         if self._progress[:2] != before[:2]:
             self._run.learn_ids(self._progress[:2])
@@ -200,12 +227,17 @@ class RemoteTask(Job):
     async def _learn_id(self) -> bool:
         """A blocking send does not tell its task's id until it ends, and 0.3 cannot list tasks."""
         call, deadline = self._call, monotonic() + _TIME_TO_LEARN
-        can_list = not call.is_old and len(call.message_id or "") >= _UNIQUE_ID_LENGTH
+        is_unique = (
+            len(call.message_id or "") >= _UNIQUE_ID_LENGTH and _messages[call.message_id] < 2
+        )
         while not self._progress.task_id and self._may_go_on() and monotonic() < deadline:
-            listing = can_list and await self._ask(
-                "ListTasks", contextId=call.context_id, pageSize=100
+            task = (
+                is_unique
+                and not call.is_old
+                and await task_begun_by(self._exchange.upstream, call, self._headers)
             )
-            if task := task_with(listing, call.message_id or ""):
+            # One that had ended would have been answered, so it may be an earlier one with that id.
+            if task and (self._exchange.is_over.is_set() or progress_in(task).state not in FINAL):
                 self._note(progress_in(task))
             else:
                 await asyncio.sleep(0.2)
@@ -234,31 +266,13 @@ class RemoteTask(Job):
             self._hold.drop()
 
     async def _ask_about(self, method: str, **terms: Any) -> None:
-        answer = await self._ask(method, id=self._progress.task_id, **terms)
-        if not isinstance(answer, dict):
-            return
-        error = answer.get("error")
-        if isinstance(error, dict) and (
-            error.get("code") == _NOT_FOUND or "TASK_NOT_FOUND" in str(error)
-        ):
-            self._note(self._progress._replace(state="failed"))  # as after the agent's restart
-        elif (news := progress_in(answer)).task_id == self._progress.task_id:
+        upstream, task_id = self._exchange.upstream, self._progress.task_id
+        answer = await ask(upstream, self._call, self._headers, method, id=task_id, **terms)
+        if (news := progress_in(answer)).task_id == task_id:
             self._note(news)
             self._has_survivors = bool(re.search(f"'{SURVIVORS_KEY}': '[1-9]", str(answer)))
-
-    async def _ask(self, method: str, **terms: Any) -> Any:
-        verb, target, body = self._call.request(method, **terms)
-        headers = self._headers + [("content-type", "application/json")] * bool(body)
-        with suppress(*FAILURES, ValueError, RecursionError):
-            async with (
-                asyncio.timeout(_PATIENCE),
-                await self._exchange.upstream.request(verb, target, headers, body) as response,
-            ):
-                data = bytearray()
-                while len(data) < MAX_BODY_BYTES and (chunk := await response.content.readany()):
-                    data += chunk
-                return json.loads(data)
-        return None
+        elif says_not_found(answer):  # as after the agent's restart
+            self._note(self._progress._replace(state="failed"))
 
 
 async def _presume_working() -> None:

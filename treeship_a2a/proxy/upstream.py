@@ -17,8 +17,10 @@ _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade".split()
 )
-#: The proxy says these itself. It has also answered any `Expect` by now.
-_OURS = frozenset({b"host", b"expect", b"x-forwarded-host", b"x-forwarded-proto"})
+#: The proxy says these itself. It has answered any `Expect`, and the secret is for it alone.
+_OURS = frozenset(
+    {b"host", b"expect", b"x-forwarded-host", b"x-forwarded-proto", b"x-gateway-secret"}
+)
 
 
 class Upstream:

@@ -1,0 +1,199 @@
+"""Holding the activity log against the rules. It has no clock, so a replay is the same code."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from treeship_a2a.core.activity import Batch
+from treeship_a2a.core.actors import (
+    ANONYMOUS,
+    ID_SCHEMES,
+    TASK,
+    Actors,
+    caller_key,
+    canonical,
+    parse_target,
+)
+from treeship_a2a.core.halts import Halt, HaltSet, principal
+from treeship_a2a.core.text import count
+from treeship_a2a.errors import InvalidInput
+from treeship_a2a.watch.rules import AGE, STARTED, Rule
+
+#: A task: its gate, when it began, and its id.
+Key = tuple[str, float, str | None]
+#: Seconds by which one gate's log may lag behind another's.
+_LAG = 30.0
+
+
+class Subject(NamedTuple):
+    actor: str
+    #: Whether nobody else can have started a task in its name.
+    is_proven: bool
+
+
+class Trip(NamedTuple):
+    rule: Rule
+    actor: str
+    #: What may be halted for it, if anything.
+    target: str | None
+    figures: str
+    #: The task that took it past the limit, which tells this trip from any other.
+    cause: Key
+
+
+class Tripwire:
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self._pattern = HaltSet([Halt("", rule.actor)])
+        self._started: dict[Subject, list[Key]] = defaultdict(list)
+        self._running: dict[Subject, set[Key]] = defaultdict(set)
+        #: Those with new tasks since the last check, and those that have stayed past the limit.
+        self._busy: set[Subject] = set()
+        self._over: set[Subject] = set()
+        #: By `caller_key`: tasks that began earlier do not count.
+        self._fresh_from: dict[str, float] = {}
+        #: The same after a trip, unless a lift ends that early.
+        self._resting_until: dict[str, float] = {}
+
+    def take(self, batch: Batch) -> None:
+        for group in batch.groups:
+            if (subject := self._subject_among(group.actors)) is None:
+                continue
+            for entry in group.entries():
+                self._take_task(
+                    subject,
+                    (batch.gate, entry.started_at / 1000, entry.task_id),
+                    group.is_update,
+                    bool(entry.ended_at),
+                )
+        if batch.is_last:
+            self.forget_gate(batch.gate)
+
+    def _take_task(self, subject: Subject, key: Key, is_update: bool, has_ended: bool) -> None:
+        if self.rule.measure == STARTED:
+            if not is_update:
+                insort(self._started[subject], key, key=_began)
+        elif has_ended:
+            self._running[subject] -= {key, (*key[:2], None)}
+        else:
+            self._running[subject].add(key)
+        self._busy.add(subject)
+
+    def forget_gate(self, gate: str) -> None:
+        for subject, keys in self._running.items():
+            keys.difference_update([key for key in keys if key[0] == gate])
+            self._busy.add(subject)
+
+    def gates(self) -> set[str]:
+        return {key[0] for keys in self._running.values() for key in keys}
+
+    def count_afresh(self, actor: str, at: float) -> None:
+        name = caller_key(actor)
+        self._fresh_from[name] = max(at, self._fresh_from.get(name, 0))
+        self._resting_until.pop(name, None)
+
+    def trips(self, now: float) -> Iterator[Trip]:
+        busy, self._busy = self._busy, set()
+        self._resting_until = {
+            name: at
+            for name, at in self._resting_until.items()
+            if at > now - self.rule.window - _LAG
+        }
+        if self.rule.measure == AGE:
+            yield from self._too_old(now)
+        for subject in busy if self.rule.measure != AGE else ():
+            check = (
+                self._too_many_started if self.rule.measure == STARTED else self._too_many_running
+            )
+            if found := check(subject, now):
+                yield Trip(self.rule, subject.actor, _target_for(subject), *found)
+        for subject in [
+            each
+            for each, keys in self._started.items()
+            if not keys or keys[-1][1] < now - self.rule.window - _LAG
+        ]:
+            del self._started[subject]
+        for subject in [each for each, keys in self._running.items() if not keys]:
+            del self._running[subject]
+
+    def _too_many_started(self, subject: Subject, now: float) -> tuple[str, Key] | None:
+        keys, limit, window = self._started[subject], int(self.rule.limit), self.rule.window
+        del keys[: bisect_left(keys, max(self._floor(subject), now - window - _LAG), key=_began)]
+        # Only a window that has just ended: an older one was judged then, or no watch was running.
+        for last in range(max(limit, bisect_left(keys, now - _LAG, key=_began)), len(keys)):
+            if keys[last][1] - keys[last - limit][1] <= window:
+                total = bisect_right(keys, keys[last - limit][1] + window, key=_began) - (
+                    last - limit
+                )
+                # A rule that only tells does so once a window.
+                rest = (
+                    self.rule.halts_for if self.rule.halts_for and _target_for(subject) else window
+                )
+                self._resting_until[self._name(subject)] = keys[last][1] + rest
+                return (
+                    f"started {count(total, 'task')} in {window:g} s, over its limit of {limit}",
+                    keys[last],
+                )
+        return None
+
+    def _too_many_running(self, subject: Subject, _now: float) -> tuple[str, Key] | None:
+        floor, limit = self._floor(subject), int(self.rule.limit)
+        keys = [key for key in self._running[subject] if key[1] >= floor]
+        was_over = subject in self._over
+        (self._over.add if len(keys) > limit else self._over.discard)(subject)
+        if len(keys) <= limit or was_over:
+            return None
+        return f"ran {count(len(keys), 'task')} at once, over its limit of {limit}", sorted(
+            keys, key=_began
+        )[limit]
+
+    def _too_old(self, now: float) -> Iterator[Trip]:
+        for subject, keys in self._running.items():
+            for key in [key for key in keys if now - key[1] > self.rule.limit]:
+                keys.discard(key)
+                figures = (
+                    f"ran a task for {now - key[1]:.0f} s, over its limit of {self.rule.limit:g} s"
+                )
+                yield Trip(self.rule, subject.actor, key[2] and TASK + key[2], figures, key)
+
+    def _floor(self, subject: Subject) -> float:
+        lifted = (self._fresh_from.get(name, 0) for name in (caller_key(subject.actor), "*"))
+        return max(self._resting_until.get(self._name(subject), 0), *lifted)
+
+    def _name(self, subject: Subject) -> str:
+        """A claim that trips the rule must not give the real caller a rest."""
+        return caller_key(subject.actor) + " (claimed)" * (not subject.is_proven)
+
+    def _subject_among(self, actors: Actors) -> Subject | None:
+        for name in actors.caller:
+            if self._pattern.covering(name, 0):
+                return Subject(name, is_proven=True)
+        for name in actors.agents:  # many users share one, so no prefix takes it in
+            if canonical(name) == canonical(self.rule.actor):
+                return Subject(self.rule.actor, is_proven=True)
+        name = principal(actors)[0]
+        return (
+            Subject(name, is_proven=False)
+            if not actors.caller and self._pattern.covering(name, 0)
+            else None
+        )
+
+
+def _began(key: Key) -> float:
+    return key[1]
+
+
+def _target_for(subject: Subject) -> str | None:
+    """A caller may choose a name that, as a halt's target, would mean others too."""
+    name = canonical(subject.actor)
+    if (
+        subject.is_proven
+        and "*" not in name
+        and name != ANONYMOUS
+        and not name.startswith(ID_SCHEMES)
+    ):
+        with suppress(InvalidInput):
+            return parse_target(subject.actor)
+    return None
