@@ -21,9 +21,9 @@ EXTRAS = PROJECT["optional-dependencies"]
 EVERY_PART = """
 import treeship_a2a
 from treeship_a2a.cli.main import command
-from treeship_a2a.console.app import _assemble_page
+from treeship_a2a.console.app import page_files
 from treeship_a2a.testing import temporary_workspace
-assert all(getattr(treeship_a2a, name) for name in treeship_a2a.__all__) and _assemble_page()
+assert all(getattr(treeship_a2a, name) for name in treeship_a2a.__all__) and page_files()
 with temporary_workspace():
     for words in ("hook install codex", "drill --hook", "report --out report.html"):
         try:

@@ -22,6 +22,7 @@ ROUTES = {
     ("GET", "/api/halts"): "view",
     ("GET", "/api/gates"): "view",
     ("GET", "/api/tasks"): "view",
+    ("GET", "/api/history"): "view",
     ("GET", "/api/receipts"): "view",
     ("GET", "/api/receipts/{id}"): "view",
     ("GET", "/api/events"): "view",
@@ -42,7 +43,12 @@ def token(workspace, name, *rights):
 def test_the_description_lists_every_route(url):
     paths = http.get(url + "/openapi.json").json()["paths"]
     assert {(method.upper(), path) for path in paths for method in paths[path]} == set(ROUTES)
-    assert {route.path for route in create_app().routes} == {"/", "/openapi.json", *paths}
+    assert {route.path for route in create_app().routes} == {
+        "/",
+        "/page/{name}",
+        "/openapi.json",
+        *paths,
+    }
     assert "default-src 'none'" in http.get(url).headers["content-security-policy"]
 
 

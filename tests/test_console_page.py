@@ -1,125 +1,202 @@
-"""The console's page, in headless Chromium."""
+"""The console's page in headless Chromium: giving orders, and saying whether it is stopped."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import re
+import subprocess
+from contextlib import ExitStack
 
 import pytest
-from a2a.utils.errors import UnsupportedOperationError
 from playwright.sync_api import expect
+from stage import free_port, wait_for_port
 from support.agent import guarded_app
-from support.clients import as_user, claiming, connect, outcome, send
+from support.clients import as_user, outcome
+from support.commands import ROOT, eventually
+from support.console import PHONE, give_halt, nginx, nginx_binary, opened, press, says
+from support.databases import suspended
+from support.ledgers import records
 from support.servers import serve_in_thread
+from support.traces import start
 
+from treeship_a2a.admin import fleet
 from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.console import create_app
 
-HOSTILE = "agent://<img/src=x/onerror=alert(1)>"
-expect.set_options(timeout=20_000)
+CRAWLER = "agent://crawler"
 
 
 @pytest.fixture
-def secret(workspace):
-    return Tokens(workspace.path).add("ann", TOKEN_RIGHTS)
+def visit(browser, serve):
+    def visit(workspace, rights=TOKEN_RIGHTS, **options):
+        secret = Tokens(workspace.path).add("-".join(rights), rights)
+        return pages.enter_context(
+            opened(browser, f"{serve(create_app())}/#token={secret}", **options)
+        )
+
+    with ExitStack() as pages:
+        yield visit
 
 
-@pytest.fixture
-def page(browser):
-    page, errors = browser.new_page(), []
-    page.on("pageerror", lambda error: errors.append(error.message))
-    page.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
-    yield page
-    assert errors == []
+def test_an_incident(any_workspace, spawn, effects, visit):
+    urls, page = [spawn().url, spawn().url], visit(any_workspace)
+    one, _ = (start(url, "steps", f"t{number}", "crawler") for number, url in enumerate(urls))
+    says(page, "#headline", "Nothing is halted. 2 gates running.")
+    assert "token" not in page.url
+    press(page, f"Stop {one}")
+    says(page, "#order-facts", "It would stop 1 running task")
+    press(page, "Give the halt")
+    eventually((effects / f"cancel.{one}").exists)
+    says(page, "#tasks", "1 running")
 
-
-def work(url, name):
-    async def call():
-        async with connect(url, headers=as_user("crawler")) as client:
-            await send(client, f"touch {name}")
-
-    with ThreadPoolExecutor(1) as thread:  # Playwright has this one's loop
-        thread.submit(asyncio.run, call()).result()
-
-
-def test_halt_see_the_receipt_and_lift(workspace, serve, effects, page, secret):
-    agent, console, requested = serve(guarded_app(effects)), serve(create_app()), []
-    page.on("request", lambda request: requested.append(request.url))
-    work(agent, "before")
-    page.goto(f"{console}/#token={secret}")
-    expect(page.locator("#headline")).to_have_text("Nothing is halted · 1 of 1 gate up to date")
-    assert secret not in page.url
-
-    page.get_by_role("button", name="agent://crawler").click()
-    page.locator("#reason").fill("off task")
     page.get_by_label("Expires").select_option("1h")
-    page.get_by_role("button", name="Halt this actor").click()
-    expect(page.locator("#outcome")).to_contain_text("Halt of agent://crawler recorded")
-    expect(page.locator("#halts")).to_contain_text("by token:ann")
-    expect(page.locator("#gates")).to_contain_text("enforcing")
-    (halt,) = workspace.halts()
-    assert (halt.reason, bool(halt.expires_at)) == ("off task", True)
-    with pytest.raises(UnsupportedOperationError) as refused:
-        work(agent, "during")
-
-    page.get_by_role("button", name=refused.value.data["treeship_receipt_id"]).click()
-    expect(page.locator("#receipt-verdict")).to_contain_text("Verifies under")
-    expect(page.locator("#receipt-fields")).to_contain_text(halt.id)
-    page.get_by_role("button", name="Close").click()
-    expect(page.locator("#plot-caption")).to_contain_text("1 refusal in the last")
-
-    page.get_by_role("button", name="Lift agent://crawler").click()
-    page.get_by_role("button", name="Keep halted").click()
-    assert workspace.halts() == [halt]
-    page.get_by_role("button", name="Lift agent://crawler").click()
-    page.get_by_role("button", name="Lift the halt").click()
-    expect(page.locator("#halts")).to_have_text("Nothing is halted.")
-    work(agent, "after")
-    assert {file.name for file in effects.iterdir()} == {"before", "after"}
-    assert all(url.startswith(console) for url in requested)
-
-
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_by_keyboard_at_phone_width_with_hostile_text(
-    workspace, serve, effects, page, secret, scheme
-):
-    agent = serve(guarded_app(effects))
-    page.set_viewport_size({"width": 340, "height": 700})
-    page.emulate_media(color_scheme=scheme)
-    page.goto(serve(create_app()))
-    for attempt in ("wrong", secret):
-        page.keyboard.type(attempt + "\n")
-        expect(page.locator("#sign-in-error")).to_contain_text("unknown")
-    expect(page.locator("#headline")).to_contain_text("Nothing is halted")
-    for _ in range(12):
-        if page.evaluate("document.activeElement.id") != "halt-all":
-            page.keyboard.press("Tab")
-    page.keyboard.press("Enter")
-    expect(page.locator("#headline")).to_contain_text("Everyone is halted")
-
-    assert outcome(agent, effects, claiming(HOSTILE + "x" * 500)) == "halted"
-    expect(page.locator("#feed")).to_contain_text(HOSTILE)
-    expect(page.locator("#recent")).to_contain_text(HOSTILE)
-    assert page.locator("img").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth") <= 340
-    background = page.evaluate("getComputedStyle(document.body).backgroundColor")
-    assert (int(background[4:].split(",")[0]) < 128) == (scheme == "dark")
-
-
-def test_it_says_when_the_connection_is_lost_and_recovers(workspace, page, secret):
-    with serve_in_thread(create_app()) as url:
-        page.goto(f"{url}/#token={secret}")
-        expect(page.locator("#headline")).to_contain_text("no gate is running")
-    expect(page.locator("#connection")).to_be_visible()
-    page.get_by_role("button", name="Halt everyone").click()
-    expect(page.locator("#outcome")).to_contain_text("may NOT have been given")
-    workspace.halt("*")
-    with serve_in_thread(create_app(), port=int(url.rpartition(":")[2])):
-        expect(page.locator("#connection")).to_be_hidden()
-        expect(page.locator("#headline")).to_contain_text("Everyone is halted")
-
-
-def test_a_viewer_is_offered_no_order(workspace, serve, page):
-    workspace.halt("*")
-    page.goto(f"{serve(create_app())}/#token={Tokens(workspace.path).add('v', ['view'])}")
-    expect(page.locator("#halts")).to_contain_text("everyone")
+    give_halt(page, CRAWLER, reason="off task")
+    says(page, "#outcome", f"Halt of {CRAWLER} given, and confirmed")
+    expect(page.locator("#banner")).to_have_class("banner good")
+    assert [page.locator(f"#{name}").input_value() for name in ("reason", "duration")] == ["", ""]
+    assert (any_workspace.halts()[-1].reason, outcome(urls[0], effects, as_user("crawler"))) == (
+        "off task",
+        "halted",
+    )
+    any_workspace.lift(CRAWLER)
+    says(page, "#outcome", "has since ended")
+    press(page, "Sign out")
+    page.get_by_label("Token").fill(
+        f"http://a/#token={Tokens(any_workspace.path).add('bo', ['view'])}"
+    )
+    press(page, "Sign in")
+    says(page, "#limits", "This token may not halt. This token may not lift.")
+    expect(page.locator("#outcome")).to_be_hidden()
     expect(page.get_by_role("button", name="Halt everyone")).to_be_disabled()
     assert page.get_by_role("button", name="Lift").count() == 0
+
+
+def test_a_lift_ends_the_halt_that_was_picked(workspace, visit):
+    brief = workspace.halt(CRAWLER, "brief", duration="1h")
+    workspace.halt(CRAWLER, "for good")
+    page = visit(workspace)
+    page.locator("#halts li", has_text="for good").get_by_role("button", name="Lift").click()
+    says(page, "#order-facts", re.compile(r"Still standing after it.*\(brief\)"))
+    press(page, "Lift the halt")
+    says(page, "#outcome", "It is halted by")
+    assert workspace.halts() == [brief]
+
+
+def test_no_second_tap_gives_an_order(workspace, visit):
+    workspace.halt(CRAWLER)
+    page = visit(workspace, **PHONE)
+
+    def tap_twice(name):
+        target = page.get_by_role("button", name=name).first
+        expect(target).to_be_enabled()
+        target.scroll_into_view_if_needed()
+        box = target.bounding_box()
+        for _ in range(2):
+            page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+    tap_twice("Halt everyone")
+    page.wait_for_timeout(800)
+    expect(page.get_by_role("button", name="Give the halt")).to_be_disabled()
+    page.keyboard.press("Escape")
+    tap_twice("Lift agent")
+    assert len(records(workspace, "halt.v1")) == 1
+    tap_twice("Lift the halt")
+    says(page, "#outcome", "was lifted")
+    page.keyboard.press("Escape")
+    page.get_by_label("Expires").select_option("1h")
+    page.locator("#actor").fill(CRAWLER)
+    tap_twice("Halt this actor")
+    tap_twice("Give the halt")
+    says(page, "#outcome", "given")
+    assert [each.action for each in records(workspace, "halt.v1")] == ["halt", "lift", "halt"]
+
+
+def test_a_repeat_and_a_narrower_halt_with_no_gap(workspace, serve, effects, visit):
+    url, page = serve(guarded_app(effects)), visit(workspace)
+    workspace.halt("*", "breach", halted_by="ann")
+    give_halt(page, "*")
+    says(page, "#outcome", "given by ann (breach), until it is lifted")
+    press(page, "Change everyone")
+    give_halt(page, "*", exempt="human://ops")
+    says(page, "#headline", "Stopped: everyone except human://ops is halted")
+    assert [each.action for each in records(workspace, "halt.v1")] == ["halt", "halt", "lift"]
+    assert [outcome(url, effects, as_user(name)) for name in ("ops", "b")] == ["served", "halted"]
+
+
+def test_approvals_are_shown(workspace, cli, tmp_path, visit):
+    public = cli.json("keys", "new", "--out", tmp_path / "ann")["public_key"]
+    cli("keys", "add", public, "--name", "ann", "--role", "operator")
+    page = visit(workspace)
+    give_halt(page, CRAWLER, approvals="2")
+    press(page, "Lift agent")
+    press(page, "Approve the lift")
+    says(page, "#halts", "1 of 2 approvals to lift: token:view-halt-lift (key root)")
+    assert len(workspace.halts()) == 1
+
+
+def test_it_is_never_green_while_work_may_go_on(workspace, spawn, effects, visit, monkeypatch):
+    monkeypatch.setattr(fleet, "LIVE_FOR", 3)
+    frozen, healthy, page = spawn(TREESHIP_A2A_HOST="far"), spawn(), visit(workspace)
+    start(frozen.url, "steps", "a", "crawler")
+    with suspended(frozen.process):
+        says(page, "#headline", "1 gate fell silent")
+        give_halt(page, CRAWLER)
+        says(page, "#outcome", "NOT confirmed")
+        says(page, "#banner", re.compile("NOT KNOWN.*far: gate, silent for", re.DOTALL))
+    says(page, "#headline", "Stopped:")
+    task_id = start(healthy.url, "stubborn", "b", "other")
+    workspace.halt("agent://other")
+    says(page, "#banner", re.compile(f"NOT STOPPED.*task {task_id}: executor", re.DOTALL))
+    (effects / "b.go").touch()
+    workspace.location.ledger_file.unlink()
+    says(page, "#headline", re.compile("NOT KNOWN.*cannot be read.*touch HALT"))
+    assert page.locator(".good:visible").count() == 0
+
+
+def test_a_token_that_only_halts(workspace, serve, effects, visit):
+    outcome(serve(guarded_app(effects)), effects, as_user("crawler"))
+    page = visit(workspace, ["halt"])
+    give_halt(page, "agent://crawlr")
+    says(page, "#outcome", "matches nobody seen")
+    expect(page.locator("#outcome")).to_have_class("card warn")
+    assert CRAWLER not in page.locator("#outcome").inner_text()
+    Tokens(workspace.path).revoke("halt")
+    says(page, "#sign-in-error", "was revoked")
+
+
+def test_a_lost_connection_and_a_token_that_expires(workspace, browser, cli):
+    with ExitStack() as pages:
+        with serve_in_thread(create_app()) as url:
+            secret = cli.json("tokens", "add", "a", "--rights", "view,halt")["token"]
+            page = pages.enter_context(opened(browser, f"{url}/#token={secret}"))
+            says(page, "#headline", "No gate is running")
+        says(page, "#connection", "Connection lost")
+        says(page, "#headline", "NOT KNOWN: the console cannot be reached")
+        give_halt(page, CRAWLER)
+        says(page, "#outcome", re.compile("NOT KNOWN whether the halt was given.*Give it again"))
+        workspace.halt("*")
+        with serve_in_thread(create_app(), port=int(url.rpartition(":")[2])):
+            says(page, "#headline", "everyone is halted")
+            brief = cli.json("tokens", "add", "b", "--rights", "view", "--for", "3s")["token"]
+            page.goto(f"{url}/#token={brief}")
+            says(page, "#who", "b, until")
+            says(page, "#sign-in-error", "has expired")
+    assert "expired" in cli("tokens", "list").stdout
+
+
+@pytest.mark.skipif(not nginx_binary(), reason="nginx is not installed")
+def test_behind_the_documented_tls_proxy(workspace, serve, browser, tmp_path):
+    subject = ["-subj", "/CN=localhost", "-keyout", "console.key", "-out", "console.pem"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    block = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/console.md").read_text(), re.DOTALL)[1]
+    block = block.replace("443", f"127.0.0.1:{(port := free_port())}").replace(
+        "/etc/ssl", str(tmp_path)
+    )
+    secret = Tokens(workspace.path).add("ann", TOKEN_RIGHTS)
+    with nginx(tmp_path, block.replace("http://127.0.0.1:8477", serve(create_app()))) as process:
+        wait_for_port(port, process)
+        with opened(
+            browser, f"https://127.0.0.1:{port}/#token={secret}", ignore_https_errors=True
+        ) as page:
+            give_halt(page, CRAWLER)
+            says(page, "#halts", CRAWLER)
+            workspace.halt("*")
+            says(page, "#headline", "everyone is halted")

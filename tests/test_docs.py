@@ -8,13 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import click
 import pytest
 from support.agent import guarded_app
-from support.commands import ROOT
+from support.commands import ROOT, commands
 
 import treeship_a2a
-from treeship_a2a.cli.main import command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -22,13 +20,6 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-
-
-def commands(group=command, path=()):
-    for name, each in group.commands.items():
-        yield (*path, name), each
-        if isinstance(each, click.Group):
-            yield from commands(each, (*path, name))
 
 
 @each_page

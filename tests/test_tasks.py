@@ -1,6 +1,7 @@
 """Seeing what runs, what a halt would hit, and stopping one task or one conversation."""
 
 import asyncio
+import re
 import subprocess
 from datetime import UTC, datetime
 
@@ -53,7 +54,9 @@ def test_what_runs_now(any_workspace, working, effects, cli):
     assert (last["actor"], last["acting_for"]) == ("agent://relay", ["agent://ann"])
     assert (listing["total"], listing["not_known"], 0 <= first["age"] < 60) == (4, None, True)
     assert len(any_workspace.tasks("ann")["tasks"]) == 3
-    assert f"task://{ids[0]}  running  agent://ann" in cli("tasks").stdout
+    assert re.search(
+        f"task://{ids[0]}  running .* 1 thread, 1 process .* agent://ann", cli("tasks").stdout
+    )
 
     def ranks():
         return [(c["actor"], c["running"], c["last_minute"]) for c in cli.json("status")["callers"]]

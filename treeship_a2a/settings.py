@@ -100,6 +100,10 @@ def is_strict(given: bool | None = None) -> bool:
     return os.environ.get("TREESHIP_STRICT", "").strip() != "0" if given is None else given
 
 
+def wants_colour() -> bool:
+    return not os.environ.get("NO_COLOR")
+
+
 def receiver_urls() -> list[str]:
     return (_secret("TREESHIP_A2A_NOTIFY") or "").split()
 

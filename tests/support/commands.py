@@ -5,6 +5,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import click
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -56,3 +57,12 @@ def eventually(condition, timeout=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def commands(group=None, path=()):
+    from treeship_a2a.cli.main import command
+
+    for name, each in (group or command).commands.items():
+        yield (*path, name), each
+        if isinstance(each, click.Group):
+            yield from commands(each, (*path, name))

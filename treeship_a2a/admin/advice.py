@@ -3,7 +3,7 @@
 from shlex import quote
 
 from treeship_a2a.core.halts import LEDGER, Halt
-from treeship_a2a.core.text import count
+from treeship_a2a.core.text import count, format_expiry
 from treeship_a2a.sources.demerzel import DEMERZEL
 from treeship_a2a.sources.treeship import TREESHIP
 
@@ -20,6 +20,13 @@ def how_to_end(halt: Halt) -> str:
     if halt.source == LEDGER:
         return halt.warning or f"run `treeship-a2a halt --lift {quote(halt.actor)}`"
     return "run `treeship-a2a resume`" if halt.source == DEMERZEL else f"remove {halt.path}"
+
+
+def terms_of(halt: Halt) -> str:
+    why = f" ({halt.reason:.200})" if halt.reason else ""
+    return (
+        f"given by {halt.halted_by}{why}, until {format_expiry(halt.expires_at) or 'it is lifted'}"
+    )
 
 
 def nothing_to_lift(target: str, covering: list[Halt], standing: int) -> str:

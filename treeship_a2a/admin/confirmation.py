@@ -4,10 +4,9 @@ import time
 from contextlib import suppress
 from math import inf
 
+from treeship_a2a.admin.caveats import notes_on
 from treeship_a2a.admin.fleet import Report, name_gates, read_gates
-from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, uris_of
-from treeship_a2a.core.halts import SCOPES, Halt, HaltSet
-from treeship_a2a.core.receipts import GUARD_STAGES
+from treeship_a2a.core.halts import SCOPES, Halt
 from treeship_a2a.core.records import Record
 from treeship_a2a.core.reports import (
     HEARSAY,
@@ -91,7 +90,13 @@ def _survivor(gate: Report, kind: str, what: str, task_id: str | None = None) ->
 def _enforcement(reader: Reader, order: Record, expect_hosts: int) -> Report:
     with suppress(LedgerBusy):
         reader.refresh()  # a gate may confirm by naming a later order
-    live, vanished = read_gates(reader)
+    return enforcement_among(reader, order, *read_gates(reader), expect_hosts)
+
+
+def enforcement_among(
+    reader: Reader, order: Record, live: list[Report], vanished: list[Report], expect_hosts: int = 0
+) -> Report:
+    live, vanished = [dict(gate) for gate in live], [dict(gate) for gate in vanished]
     halt = reader.book.issued.get(order.id)
     position, survivors = reader.follower.held.get(order.digest, inf), []
     for gate in live + vanished:
@@ -107,7 +112,7 @@ def _enforcement(reader: Reader, order: Record, expect_hosts: int) -> Report:
             silence = f"silent for {gate['age']:.0f} s, " if gate["age"] > HEARTBEAT + 1 else ""
             what = f"{silence}has not confirmed the order"
             survivors.append(_survivor(gate, "gate", what) | (_TOO_OLD if is_deaf else {}))
-    notes = _notes(halt, live) if halt and live else []
+    notes = notes_on(halt, live) if halt and live else []
     if not live:
         notes.append("no gate is running on this workspace: only hooks and checks will obey this")
     if old := [g for g in vanished if not g["dead"] and g["age"] > PRESUMED_WORKING_FOR]:
@@ -174,50 +179,3 @@ def _summary(
         "vanished": vanished,
         "notes": notes,
     }
-
-
-def _notes(halt: Halt, processes: list[Report]) -> list[str]:
-    gates = [{**process, **point} for process in processes for point in process["points"]]
-    notes = []
-    if out_of_scope := [gate for gate in gates if gate["work"] not in SCOPES[halt.scope]]:
-        notes.append(f"the scope {halt.scope} does not stop the work of {name_gates(out_of_scope)}")
-    if exempt := [gate for gate in gates if gate["agent"] in halt.exempt]:
-        notes.append(f"the service of {name_gates(exempt)} is exempt, and admits every caller")
-    by_hand = {(g["host"], g["pid"]) for g in gates if set(g["coverage"]) == GUARD_STAGES}
-    admitting = [gate for gate in gates if gate["coverage"] == ["admission"]]
-    if partial := [g for g in admitting if g["unguarded"] or (g["host"], g["pid"]) not in by_hand]:
-        notes.append(f"running tasks are not stopped by {name_gates(partial)} (admission only)")
-    blind = [g for g in gates if g["identity"] != "authenticated" and "admission" in g["coverage"]]
-    unnamed = [gate for gate in gates if gate in blind or gate["names_late"]]
-    if halt.exempt and (refusing := [gate for gate in unnamed if gate not in exempt]):
-        notes.append(f"{name_gates(refusing)} cannot identify callers: there no caller is exempt")
-    serving = [gate for gate in gates if "admission" in gate["coverage"] and gate not in exempt]
-    if (
-        halt.exempt
-        and len({gate["agent"] or gate["id"] for gate in serving + exempt}) > 1
-        and serving
-    ):
-        services = sorted({gate["agent"] or name_gates([gate]) for gate in serving})
-        notes.append(
-            "an exemption does not follow delegated work to the next agent: if the exempt need "
-            f"any of these services, exempt it too: {', '.join(services[:20])}"
-        )
-    if halt.actor in (EVERYONE, ANONYMOUS) or halt.names_an_id:
-        return notes
-    named = HaltSet([halt])
-
-    def covers(actor: str | None) -> bool:
-        # A report lists a bare name once, as an agent.
-        spellings = (*uris_of(actor), *uris_of((actor or "").removeprefix("agent://")))
-        return any(named.covering(spelling, 0) for spelling in spellings)
-
-    seen = [gate["agent"] for gate in gates]
-    seen += [caller["actor"] for gate in processes for caller in gate["callers"]]
-    if not any(map(covers, seen)):
-        notes.append(f"no gate has seen {halt.actor} lately: `status` lists the recent callers")
-    if dodgeable := [gate for gate in blind if not covers(gate["agent"])]:
-        notes.append(
-            f"{name_gates(dodgeable)} cannot identify callers: there the halt binds only a caller "
-            "that names itself"
-        )
-    return notes

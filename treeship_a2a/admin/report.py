@@ -8,6 +8,8 @@ from string import Template
 from typing import Any
 
 from treeship_a2a.admin.outcome import Outcome
+from treeship_a2a.admin.summary import summarise
+from treeship_a2a.core.receipts import STAGE_NAMES, refused_in
 from treeship_a2a.core.text import LAST_TIME, count, format_time, parse_time, printable
 from treeship_a2a.errors import InvalidInput
 
@@ -92,22 +94,40 @@ def render_report(outcome: Outcome) -> str:
     timeline, who = outcome.get("timeline", []), refusals["by_actor"]
     if receipt := outcome.get("receipt"):
         meta = receipt["meta"]
-        who = [{**meta, "actor": receipt["payload"].get("actor"), "count": meta.get("count", 1)}]
+        actor, trust = refused_in(receipt["payload"], meta)
+        under = str(receipt["payload"].get("evidence_digest"))
+        who = [{"count": 1, **meta, "actor": actor, "trust": trust, "under": under}]
+    halts = {event["id"]: f"halt of {event['actor']}" for event in timeline if "scope" in event}
+    rows = [*map(_timeline_row, timeline)]
+    for source, since in refusals.get("other_sources", {}).items():
+        rows.append((_when(since), f"first refusal under a halt from {source}", "not recorded", ""))
+    unread = "None." if outcome["ok"] else "Not known: none was read before the fault."
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return Template(template).substitute(
         tone="good" if outcome["ok"] else "bad",
         verdict=_text(headline(outcome)),
         subject=_text(outcome.get("session") if outcome["subject"] != "ledger" else "whole ledger"),
-        caution=""
-        if outcome["ok"]
-        else "<p>Nothing below is proven, and it stops at the fault.</p>",
+        summary="".join(f"<p>{_text(paragraph)}</p>" for paragraph in summarise(outcome)),
         claims=_claims("Proven", outcome["proven"]) + _claims("Not proven", outcome["unproven"]),
-        timeline=_table(("Time (UTC)", "What", "By", "Reason"), map(_timeline_row, timeline)),
-        plot=_plot(refusals, timeline) if refusals["over_time"] else "<p>Nothing to plot.</p>",
+        timeline=_table(
+            ("Time (UTC)", "What", "By", "Reason"), sorted(rows, key=lambda row: str(row[0]))
+        )
+        or f"<p>{unread}</p>",
+        plot=_plot(refusals, timeline) if refusals["over_time"] else f"<p>{unread}</p>",
         refused=_table(
-            ("Actor", "Known as", "Stage", "Refusals"),
-            ((r["actor"], r.get("trust"), r.get("stage"), _number(r["count"])) for r in who),
-        ),
+            ("Actor", "Known as", "Stage", "Under", "Refusals"),
+            (
+                (
+                    r["actor"],
+                    r.get("trust"),
+                    STAGE_NAMES.get(str(r.get("stage"))),
+                    halts.get(r["under"], r["under"]),
+                    _number(r["count"]),
+                )
+                for r in who
+            ),
+        )
+        or f"<p>{unread}</p>",
     )
 
 
@@ -126,18 +146,28 @@ def _claims(heading: str, claims: list[str]) -> str:
 
 def _timeline_row(event: dict[str, Any]) -> tuple[object, ...]:
     notes = (event.get(name) for name in ("reason", "issue_ref", "incident_url"))
-    when = str(event["timestamp"]).replace("T", " ").removesuffix("Z")
-    return when, what_happened(event), who_signed(event), " · ".join(map(str, filter(None, notes)))
+    return (
+        _when(event["timestamp"]),
+        what_happened(event),
+        who_signed(event),
+        " · ".join(map(str, filter(None, notes))),
+    )
 
 
 def _table(headings: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
+    """Each cell carries its heading, which a narrow screen shows beside it."""
+
+    def cells(row: tuple[object, ...]) -> str:
+        labelled = zip(headings, row, strict=True)
+        return "".join(f'<td data-label="{label}">{_text(cell)}</td>' for label, cell in labelled)
+
     head = "".join(f"<th>{heading}</th>" for heading in headings)
-    body = "".join(f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in rows)
-    return (
-        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-        if body
-        else "<p>None.</p>"
-    )
+    body = "".join(f"<tr>{cells(row)}</tr>" for row in rows)
+    return body and f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def _when(timestamp: object) -> str:
+    return str(timestamp).replace("T", " ").removesuffix("Z")
 
 
 def _marks(timeline: list[dict[str, Any]]) -> Iterator[tuple[float, dict[str, Any]]]:

@@ -6,9 +6,11 @@ from typing import Any
 
 from treeship_a2a.admin.advice import how_to_end
 from treeship_a2a.admin.approvals import approved_by, obstacle_to
+from treeship_a2a.admin.caveats import if_it_matches_nobody
 from treeship_a2a.admin.confirmation import await_gates, survivors_on
 from treeship_a2a.admin.fleet import Report, read_gates, recent_callers
 from treeship_a2a.admin.tasks import NOT_RUNNING
+from treeship_a2a.admin.verdict import verdict_on
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.halts import LEDGER, Halt
 from treeship_a2a.core.state import UNCHAINED, tells_of_loss
@@ -45,7 +47,7 @@ def read_status(workspace: Workspace) -> dict[str, Any]:
             "controls that agent can end a halt: give it a key that only refuses (`keys add`)"
         )
     session = workspace.reader.follower.session
-    return {
+    status = {
         **status,
         "to_end": {h.id: how_to_end(h) for h in workspace.sources.snapshot().halts.all if h.path},
         "ledger": workspace.reader.ledger.name,
@@ -55,6 +57,7 @@ def read_status(workspace: Workspace) -> dict[str, Any]:
         "survivors": survivors_on(live + vanished),
         "callers": recent_callers(live + vanished),
     }
+    return {**status, "verdict": verdict_on(workspace.reader, status)}
 
 
 def list_halts(workspace: Workspace, *, tidy: bool = True) -> dict[str, Any]:
@@ -135,6 +138,8 @@ def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **te
     obstacle = obstacle_to(workspace.reader, asked)
     halt = workspace.halt(actor, timeout=0, approvals=1 if obstacle else asked, **terms)
     effect = _effect(workspace, halt.id, timeout, hosts)
+    if (old := terms.get("replaces")) and old not in workspace.reader.book.lifts:
+        effect["warnings"].append(f"{old} stands too, until other keys have approved its lift")
     if cause := workspace.reader.book.orders[halt.id].meta.get(UNCHAINED):
         effect["warnings"].insert(
             0, f"{cause}. The halt holds all the same, and joins the chain once it can"
@@ -142,6 +147,7 @@ def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **te
     state = effect["enforcement"]
     is_idle = halt.names_an_id and not any(state["tasks"].values()) and state["confirmed"]
     notice = f"{halt.actor} {NOT_RUNNING}; its follow-ups will be refused" if is_idle else None
+    notice = notice or if_it_matches_nobody(workspace.reader, halt.actor)
     if halt.approvals < asked:
         notice = f"NO APPROVALS: any one key can lift this halt, as {obstacle or 'things changed'}"
     return {"status": "halted", **halt.to_json(), **effect, "notice": notice}

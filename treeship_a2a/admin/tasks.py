@@ -8,6 +8,7 @@ from math import inf
 from typing import Any
 
 from treeship_a2a.admin.activity import batches_since
+from treeship_a2a.admin.caveats import if_it_matches_nobody
 from treeship_a2a.admin.fleet import Report, name_gates, read_gates
 from treeship_a2a.admin.terms import wanted_halt
 from treeship_a2a.core.activity import Group
@@ -113,7 +114,7 @@ def running_under(reader: Reader, halt: Halt) -> Report:
 
 def dry_run(reader: Reader, actor: str, **terms: Any) -> Report:
     """What a halt would hit. Besides the callers with running tasks, those of the last hour."""
-    for name in ("issue_ref", "incident_url", "demerzel"):
+    for name in ("issue_ref", "incident_url", "demerzel", "replaces"):
         terms.pop(name, None)
     wanted = wanted_halt(actor, **terms)
     if wanted.names_an_id:
@@ -126,7 +127,8 @@ def dry_run(reader: Reader, actor: str, **terms: Any) -> Report:
             name, trust = principal(group.actors)
             callers.setdefault((name, trust), {"actor": name, "trust": trust, "running": 0})
             services.update(group.actors.service[:1])
-    hit = {"callers": [*callers.values()], "services": sorted(services)}
+    hit: Report = {"callers": [*callers.values()], "services": sorted(services)}
+    hit["notice"] = if_it_matches_nobody(reader, wanted.actor)
     return {"status": "dry run", "actor": wanted.actor, **listing, **hit}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treeship_a2a.admin import demerzel as mirror
-from treeship_a2a.admin.advice import how_to_end, nothing_to_lift
+from treeship_a2a.admin.advice import how_to_end, nothing_to_lift, terms_of
 from treeship_a2a.admin.approvals import liftable, obstacle_to
 from treeship_a2a.admin.confirmation import BRIEF_WAIT, await_gates
 from treeship_a2a.admin.tasks import owner_of
@@ -123,6 +123,7 @@ class Workspace:
         demerzel: bool = False,
         caller: str | None = None,
         approvals: int = 1,
+        replaces: str | None = None,
         timeout: float = BRIEF_WAIT,
     ) -> Halt:
         """Halt an actor URI, a prefix like `agent://acme/*`, `*`, `task://ID` or `context://ID`.
@@ -151,7 +152,14 @@ class Workspace:
             "issue_ref": checked_text("issue reference", issue_ref),
             "incident_url": checked_text("incident URL", incident_url),
         }
-        return self.give(wanted, links, demerzel=demerzel, timeout=timeout)
+        if replaces is None:
+            return self.give(wanted, links, demerzel=demerzel, timeout=timeout)
+        old = self._halt_with_id(replaces)
+        liftable(self.reader.book, self.writer.signing_key("lift").id, [old], override=False)
+        # In this order, so that there is no moment with neither.
+        halt = self.give(wanted, links, demerzel=demerzel, may_repeat=True)
+        self.lift(old.id, f"replaced by {halt.id}", lifted_by=halted_by, timeout=timeout)
+        return halt
 
     def give(
         self,
@@ -159,11 +167,12 @@ class Workspace:
         links: dict[str, str | None],
         *,
         demerzel: bool = False,
+        may_repeat: bool = False,
         timeout: float = 0,
     ) -> Halt:
         """Sign terms that have been checked. For the `admin` package alone."""
         needs_marker = demerzel and mirror.falls_short_of(self.sources, wanted)
-        record = self._sign_halt(wanted, links, repeat_allowed=needs_marker)
+        record = self._sign_halt(wanted, links, repeat_allowed=needs_marker or may_repeat)
         try:
             self.reader.markers.write(record.id)
         except OSError as error:
@@ -310,7 +319,9 @@ class Workspace:
             order = book.orders[halt.id]
             is_known = order.digest not in book.loose or is_unchained(order)
             if is_known and halt.reaches_as_far_as(wanted):
-                raise OrderRejected(f"{wanted.actor} is already halted by {halt.id}")
+                raise OrderRejected(
+                    f"{wanted.actor} is already halted by {halt.id}: {terms_of(halt)}"
+                )
 
     def _await_remote_gates(self, order: Record, timeout: float) -> None:
         if self.reader.ledger.remote and timeout:

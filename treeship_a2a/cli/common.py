@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,9 +11,17 @@ import click
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.text import printable
 from treeship_a2a.errors import NoWorkspace, TreeshipError
-from treeship_a2a.settings import Location, key_passphrase, locate
+from treeship_a2a.settings import Location, key_passphrase, locate, wants_colour
 
 FAILED, NO_WORKSPACE = 1, 3
+
+#: By how a line begins. click leaves colour out where the output is no terminal.
+_COLOURS = {
+    "red": ("NOT STOPPED", "NOT VERIFIED", "NO APPROVALS", "survivors,"),
+    "yellow": ("NOT KNOWN", "warning:", "approved, and STILL"),
+    "green": ("Stopped:", "verified:"),
+}
+_WIDEST_COLUMN = 48
 
 Command = Callable[..., None]
 _SHARED_OPTIONS = (
@@ -47,7 +55,7 @@ class Invocation(NamedTuple):
         if self.as_json:
             click.echo(json.dumps(data))
         else:
-            click.echo("\n".join(map(printable, lines)))
+            click.echo("\n".join(map(_shown, lines)))
 
     def fail(self, message: object, code: int = FAILED) -> NoReturn:
         if self.as_json:
@@ -81,6 +89,26 @@ def invoked(function: Command) -> Command:
             invocation.fail(error)
 
     return shared_options(run)
+
+
+def _shown(line: str) -> str:
+    colour = next((name for name, starts in _COLOURS.items() if line.startswith(starts)), None)
+    return (
+        click.style(printable(line), fg=colour, bold=True)
+        if colour and wants_colour()
+        else printable(line)
+    )
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
+    """Aligned lines, or none. A very long value pushes its own row aside, and is never cut."""
+    cells = [["-" if each is None else printable(each) for each in row] for row in rows]
+    lines = [[*map(str.upper, headings)], *cells] if cells else []
+    widths = [
+        max(len(each) for each in column if len(each) <= _WIDEST_COLUMN)
+        for column in zip(*lines, strict=True)
+    ]
+    return [indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
 def fields(**values: object) -> list[str]:

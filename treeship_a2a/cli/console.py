@@ -3,7 +3,7 @@
 import click
 
 from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
-from treeship_a2a.cli.common import Invocation, fields, invoked, shared_options
+from treeship_a2a.cli.common import Invocation, fields, invoked, shared_options, table
 from treeship_a2a.cli.serving import listen
 
 
@@ -42,10 +42,11 @@ def tokens(**_: object) -> None:
 @tokens.command()
 @click.argument("name")
 @click.option("--rights", required=True, help=f"Some of {','.join(TOKEN_RIGHTS)}.")
+@click.option("--for", "duration", metavar="DURATION", help="Expire after, say, 12h or 30d.")
 @invoked
-def add(invocation: Invocation, name: str, rights: str) -> None:
+def add(invocation: Invocation, name: str, rights: str, duration: str | None) -> None:
     """Make a token. Its NAME is signed into each order that it gives."""
-    secret = Tokens(invocation.open().path).add(name, rights.replace(",", " ").split())
+    secret = Tokens(invocation.open().path).add(name, rights.replace(",", " ").split(), duration)
     result = {"name": name, "token": secret}
     invocation.report(result, ["token made; it is shown only this once", *fields(**result)])
 
@@ -55,7 +56,16 @@ def add(invocation: Invocation, name: str, rights: str) -> None:
 def list_tokens(invocation: Invocation) -> None:
     """List the tokens' names and rights."""
     listed = Tokens(invocation.open().path).all()
-    lines = [f"{each.created_at}  {','.join(each.rights):<14}  {each.name}" for each in listed]
+    rows = [
+        (
+            each.created_at,
+            "expired" if each.has_expired() else each.expires_at or "never",
+            ",".join(each.rights),
+            each.name,
+        )
+        for each in listed
+    ]
+    lines = table(("made", "expires", "rights", "name"), rows)
     invocation.report({"tokens": [each._asdict() for each in listed]}, lines or ["no tokens"])
 
 

@@ -19,8 +19,9 @@ from treeship_a2a.admin.report import describe_delay, describe_event, headline, 
 from treeship_a2a.admin.setup import pinned_root
 from treeship_a2a.admin.verify import verify_file, verify_ledger
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked, shared_options
+from treeship_a2a.cli.common import FAILED, Invocation, fields, invoked, shared_options, table
 from treeship_a2a.core.ed25519 import parse_public_key
+from treeship_a2a.core.receipts import STAGE_NAMES
 from treeship_a2a.core.records import Record
 from treeship_a2a.core.text import count, parse_duration
 from treeship_a2a.errors import InvalidInput
@@ -61,11 +62,10 @@ def status(invocation: Invocation) -> None:
 def list_(invocation: Invocation) -> None:
     """List the sessions, oldest first."""
     sessions = admin.list_sessions(invocation.open())
-    lines = (
-        f"{each['session']}  {each['started_at']}  {_state_of(each):<6}  "
-        f"{count(each['records'], 'record'):>18}  {each['name'] or ''}"
-        for each in sessions
-    )
+    rows = [
+        (e["session"], e["started_at"], _state_of(e), e["records"], e["name"]) for e in sessions
+    ]
+    lines = table(("session", "started", "state", "records", "name"), rows)
     invocation.report({"sessions": sessions}, lines)
 
 
@@ -271,7 +271,7 @@ def _outcome_lines(outcome: dict[str, Any]) -> Iterator[str]:
             receipt=receipt["id"],
             actor=payload.get("actor"),
             halt=payload.get("evidence_digest"),
-            stage=receipt["meta"].get("stage"),
+            stage=STAGE_NAMES.get(str(receipt["meta"].get("stage"))),
             timestamp=receipt["timestamp"],
         )
     if outcome.get("timeline"):
@@ -279,7 +279,9 @@ def _outcome_lines(outcome: dict[str, Any]) -> Iterator[str]:
         for event in outcome["timeline"]:
             yield f"  {event['timestamp']}  {describe_event(event)}"
     if stages := outcome.get("refusals", {}).get("by_stage"):
-        by_stage = ", ".join(f"{number:,} at {stage}" for stage, number in stages.items())
+        by_stage = ", ".join(
+            f"{number:,} at {STAGE_NAMES.get(stage, stage)}" for stage, number in stages.items()
+        )
         yield from ("", f"{count(outcome['refusals']['total'], 'refusal')}: {by_stage}")
     if delays := outcome.get("activity", {}).get("delays"):
         yield from ("", "from each halt until a gate had applied it")

@@ -28,7 +28,7 @@ from treeship_a2a.sources.demerzel import marker_path
 _LONG_WAIT = 10.0
 _EXEMPT = "--exempt-agents"
 #: Words typed after `halt` by someone who wants another command.
-_MEANT = {"lift": "halt --lift ACTOR", "ls": "halt list", "resume": "resume", "status": "status"}
+_MEANT = {"lift": "lift ACTOR", "ls": "halt list", "resume": "resume", "status": "status"}
 
 
 class _HaltCommand(click.Command):
@@ -87,6 +87,7 @@ def _wait_options(function: Command) -> Command:
     metavar="N",
     help="Lifting it takes N different keys.",
 )
+@click.option("--replace", "replaces", metavar="HALT_ID", help="Then lift that halt, with no gap.")
 @click.option("--dry-run", is_flag=True, help="Show what it would hit, and give no order.")
 @_override_option
 @_wait_options

@@ -8,7 +8,14 @@ import click
 from treeship_a2a.admin import keys as admin
 from treeship_a2a.admin.setup import initialise, upgrade
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.cli.common import Invocation, fields, invoked, new_passphrase, shared_options
+from treeship_a2a.cli.common import (
+    Invocation,
+    fields,
+    invoked,
+    new_passphrase,
+    shared_options,
+    table,
+)
 from treeship_a2a.core.keys import RIGHTS
 from treeship_a2a.errors import InvalidInput
 
@@ -76,11 +83,11 @@ def list_(invocation: Invocation) -> None:
     """List every key, with its rights."""
     workspace = invocation.open()
     listed = admin.list_keys(workspace)
-    lines = (
-        f"{key['key_id']}  {'retired' if key['retired_by'] else 'active':<7}  "
-        f"{','.join(key['rights']):<22}  {key['name']}"
-        for key in listed
-    )
+    rows = [
+        (k["key_id"], "retired" if k["retired_by"] else "active", ",".join(k["rights"]), k["name"])
+        for k in listed
+    ]
+    lines = table(("key", "state", "rights", "name"), rows)
     invocation.report({"keys": listed, "root": workspace.root_key}, lines)
 
 

@@ -28,6 +28,7 @@ _KINDS = sorted({ACTIVITY, BLOCKED, *ORDER_KINDS})
 @click.option("--actor", help="A URI, or a prefix like 'agent://acme/*'.")
 @click.option("--since", metavar="TIME", help="A time with its zone, or so long ago, as 2h.")
 @click.option("--until", metavar="TIME", help="As --since.")
+@click.option("--tail", type=click.IntRange(0, 100_000), metavar="N", help="Only the last N.")
 @click.option("--follow", "-f", "following", is_flag=True, help="Keep printing new records.")
 @invoked
 def log(invocation: Invocation, following: bool, **filters: Any) -> None:
@@ -35,6 +36,7 @@ def log(invocation: Invocation, following: bool, **filters: Any) -> None:
     records = read_log(
         invocation.open(),
         following=following,
+        tail=filters["tail"],
         after_seq=filters["after_seq"],
         kinds=[kind.removesuffix(".v1") + ".v1" for kind in filters["kinds"]],
         actor=filters["actor"] if filters["actor"] in ("*", None) else _as_uri(filters["actor"]),
@@ -78,14 +80,16 @@ def _summary(record: dict[str, Any]) -> str:
     payload, meta = record["payload"], record["meta"]
     if record["kind"] == BLOCKED:
         times = f" {meta['count']} times" if "count" in meta else ""
-        what = f"refused {payload.get('actor')}{times} at {meta.get('stage')}"
+        halted = record["halt"]["actor"] if record["halt"] else meta.get("source")
+        what = f"refused {record['refused']} ({record['trust']}){times} at {record['at']}"
+        what += f", under the halt of {halted}" if record["halt"] else f", under {halted}"
     elif record["kind"] == ACTIVITY:
         what = f"batch {payload.get('number')} of {payload.get('host')}: see `tasks --since`"
     else:
         words = [
             payload.get("action"),
             payload.get("actor") or payload.get("name") or payload.get("key_id"),
-            meta.get("by") and f"by {meta['by']}",
+            meta.get("by") and f"by {meta['by']} (key {record['key_name'] or record['kid']})",
             payload.get("reason") and f"({payload['reason']})",
         ]
         what = " ".join(str(word) for word in words if word)

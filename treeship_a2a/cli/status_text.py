@@ -1,13 +1,19 @@
 """Halts, gates and survivors as lines of text."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, product
 
 from treeship_a2a.admin.fleet import Report
-from treeship_a2a.cli.common import fields
+from treeship_a2a.cli.common import fields, table
+from treeship_a2a.core.receipts import STAGE_NAMES
 from treeship_a2a.core.text import count
 
 _SURVIVORS_SHOWN = 50
+_TROUBLES = {
+    "outage": "outage",
+    "no receipts": "receipts_failing",
+    "no activity log": "activity_failing",
+}
 
 
 def halt_fields(row: Report) -> list[str]:
@@ -89,32 +95,36 @@ def _survivor_lines(survivors: list[Report]) -> Iterator[str]:
 
 
 def status_lines(state: Report) -> Iterator[str]:
-    yield from listing_lines(state)
+    yield from doubt(state)
+    yield from (state["verdict"]["text"], "")
+    yield from listing_lines({**state, "not_known": None})
     yield ""
     none = "no gate is known" if state["not_known"] else "no gate is running"
     yield count(len(state["gates"]), "live gate") if state["gates"] else none
-    for gate in state["gates"]:
-        facts = [
-            f"covers {'/'.join(gate['coverage'])}",
-            "callers " + ("only claimed" if gate["identity"] == "claimed" else gate["identity"]),
-            "up to date" if gate["current"] else "LAGGING" if gate["verified"] else "UNVERIFIED",
-            f"{gate['running']} running",
-        ]
-        agents = " ".join(sorted({point["agent"] for point in gate["points"]} - {None})) or "-"
-        yield f"  {gate['host']} pid {gate['pid']} {agents}: {', '.join(facts)}"
-        troubles = {
-            "outage": "outage",
-            "no receipts": "receipts_failing",
-            "no activity log": "activity_failing",
-        }
-        for label, name in troubles.items():
-            if cause := gate[name]:
-                yield f"    {label}: {cause}"
+    headings = ("host", "pid", "state", "running", "callers", "covers", "services")
+    yield from table(headings, map(_gate_row, state["gates"]), "  ")
+    for gate, (label, name) in product(state["gates"], _TROUBLES.items()):
+        if gate[name]:
+            yield f"  {gate['host']} pid {gate['pid']}: {label}: {gate[name]}"
     for gate in state["vanished"]:
         yield f"  {gate['host']} pid {gate['pid']}: {_fate_of(gate)}"
     yield from _survivor_lines(state["survivors"])
     if state["callers"]:
-        yield from ("", "recent callers, with their tasks running and started in the last minute")
-    for caller in state["callers"]:
-        counts = f"{caller['running']:>6,} {caller['last_minute']:>7,}"
-        yield f"  {counts}  {caller['last_seen']}  {caller['trust']:<13}  {caller['actor']}"
+        yield from ("", "recent callers")
+    names = ("running", "last_minute", "last_seen", "trust", "actor")
+    rows = ([caller[name] for name in names] for caller in state["callers"])
+    yield from table(("running", "last minute", "last seen", "known as", "caller"), rows, "  ")
+
+
+def _gate_row(gate: Report) -> tuple[object, ...]:
+    state = "up to date" if gate["current"] else "LAGGING" if gate["verified"] else "UNVERIFIED"
+    callers = (
+        gate["identity"]
+        if gate["identity"] != "claimed"
+        else "only claimed"
+        if gate["callers"]
+        else "none yet"
+    )
+    covers = "/".join(STAGE_NAMES.get(stage, stage) for stage in gate["coverage"])
+    services = " ".join(sorted({point["agent"] for point in gate["points"]} - {None})) or None
+    return gate["host"], gate["pid"], state, gate["running"], callers, covers, services

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 import click
 
@@ -10,9 +9,9 @@ from treeship_a2a.admin.fleet import Report
 from treeship_a2a.admin.history import time_bound
 from treeship_a2a.admin.tasks import list_tasks
 from treeship_a2a.admin.terms import actor_filter
-from treeship_a2a.cli.common import Invocation, invoked
+from treeship_a2a.cli.common import Invocation, invoked, table
 from treeship_a2a.cli.status_text import doubt
-from treeship_a2a.core.text import count
+from treeship_a2a.core.text import count, parse_time
 
 _CALLERS_SHOWN = 50
 
@@ -34,6 +33,7 @@ def tasks(invocation: Invocation, actor: str | None, since: str | None, until: s
 
 def dry_run_lines(result: Report) -> Iterator[str]:
     yield from doubt(result)
+    yield from filter(None, [result["notice"]])
     yield f"a halt of {result['actor']} would stop {count(result['total'], 'task')}; none was given"
     if result["callers"]:
         yield from ("", "it would refuse")
@@ -48,25 +48,30 @@ def dry_run_lines(result: Report) -> Iterator[str]:
 
 def _task_lines(listing: Report) -> Iterator[str]:
     yield from (f"note: {note}" for note in listing["notes"])
-    for row in listing["tasks"]:
-        behalf = f" for {' '.join(row['acting_for'])}" if row["acting_for"] else ""
-        when: list[Any] = [
-            row["started_at"] and f"from {row['started_at']}",
-            row["ended_at"] and f"to {row['ended_at']}",
-            row["age"] is not None and f"({row['age']:,.0f} s)",
-        ]
-        facts: list[Any] = [
-            " ".join(filter(None, when)),
-            f"at {row['agent']}" if row["agent"] else "",
-            f"on {row['host']}" + (f" pid {row['pid']}" if row["pid"] else ""),
-            row["threads"] and count(row["threads"], "thread"),
-            row["processes"] and count(row["processes"], "process"),
-        ]
-        lineage = [
-            row["context_id"] and f"in context://{row['context_id']}",
-            row["parent_task_id"] and f"given by task://{row['parent_task_id']}",
-        ]
-        name = f"task://{row['task_id']}" if row["task_id"] else "a task with no known id"
-        caller = f"  {row['actor']} ({row['trust']}){behalf}" if row["actor"] else ""
-        yield from ("", f"{name}  {row['state']}{caller}")
-        yield from (f"  {', '.join(filter(None, each))}" for each in (facts, lineage) if any(each))
+    headings = ("task", "state", "started", "time", "host", "owns", "service", "context", "caller")
+    yield from [""] * bool(listing["tasks"]) + table(headings, map(_task_row, listing["tasks"]))
+
+
+def _task_row(row: Report) -> tuple[object, ...]:
+    seconds = (
+        parse_time(row["ended_at"]) - parse_time(row["started_at"])
+        if row["ended_at"] and row["started_at"]
+        else row["age"]
+    )
+    owns = [
+        count(row[name], noun)
+        for name, noun in (("threads", "thread"), ("processes", "process"))
+        if row[name]
+    ]
+    behalf = f" for {' '.join(row['acting_for'])}" * bool(row["acting_for"])
+    return (
+        row["task_id"] and f"task://{row['task_id']}",
+        row["state"],
+        row["started_at"] and row["started_at"][:19] + "Z",
+        None if seconds is None else f"{seconds:,.1f} s",
+        row["host"],
+        ", ".join(owns) or None,
+        row["agent"],
+        row["context_id"],
+        row["actor"] and f"{row['actor']} ({row['trust']}){behalf}",
+    )

@@ -41,12 +41,7 @@ def watch(
     is_test: bool,
     is_replay: bool,
 ) -> None:
-    """Announce halts, lifts and trouble, and trip halts by the rules in RULES.toml.
-
-    \b
-      treeship-a2a watch --notify https://hooks.example/halts
-      treeship-a2a watch rules.toml --replay --since 7d
-    """
+    """Announce halts, lifts and trouble, and trip halts by the rules in RULES.toml."""
     from treeship_a2a.watch import events, watcher
     from treeship_a2a.watch.outbox import Outbox
     from treeship_a2a.watch.receivers import Receiver

@@ -1,24 +1,32 @@
-"""The API's operations, what they accept, and their description. Each runs in a worker thread."""
+"""The API's operations, and what they accept. Each runs in a worker thread."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import version
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from treeship_a2a.admin.caveats import NOBODY
 from treeship_a2a.admin.confirmation import BRIEF_WAIT
-from treeship_a2a.admin.history import inspect_record, latest_refusals, time_bound
+from treeship_a2a.admin.history import (
+    inspect_record,
+    latest_refusals,
+    orders_about,
+    time_bound,
+    work_over_time,
+)
 from treeship_a2a.admin.keys import own_key
 from treeship_a2a.admin.status import give_halt, give_lift, list_halts, read_status
 from treeship_a2a.admin.tasks import dry_run, list_tasks
 from treeship_a2a.admin.terms import actor_filter
 from treeship_a2a.admin.tokens import Token
 from treeship_a2a.admin.workspace import Workspace
-from treeship_a2a.console.alerts import Alert, Alerts, halt_for
+from treeship_a2a.console.alerts import Alerts, halt_for
 from treeship_a2a.errors import InvalidInput, NoRight, TreeshipError
 
 Document = dict[str, Any]
+
+PLOT_SECONDS, _ORDERS_SHOWN = 600, 200
 
 
 class Terms(BaseModel):
@@ -27,7 +35,9 @@ class Terms(BaseModel):
 
 
 class LiftOrder(Terms):
-    actor: str = Field(description="A URI, a prefix like agent://acme/*, or *.")
+    actor: str = Field(
+        description="A URI, a prefix like agent://acme/*, or *. To lift, also an id."
+    )
     reason: str | None = None
 
 
@@ -40,6 +50,7 @@ class HaltOrder(LiftOrder):
     incident_url: str | None = None
     caller: str | None = Field(None, description="With context://ID, whose conversation it is.")
     approvals: int = Field(1, ge=1, le=100, description="How many different keys its lift takes.")
+    replaces: str | None = Field(None, description="A halt to lift once this stands. Needs `lift`.")
     dry_run: bool = Field(False, description="Only show what it would hit. Needs `view` too.")
 
 
@@ -53,6 +64,12 @@ class TaskQuery(Terms):
 class ReceiptQuery(Terms):
     before_seq: int | None = Field(None, ge=0, lt=2**62, description="The last page's `next`.")
     limit: int = Field(50, ge=1, le=500)
+    actor: str | None = Field(None, max_length=1024, description="A URI or a prefix.")
+    stage: Literal["admission", "receipt", "running", "dispatch", "tool", "check"] | None = None
+    halt: str | None = Field(None, max_length=100, pattern=r"^[\w:]+$", description="A halt's id.")
+
+
+class HistoryQuery(Terms):
     actor: str | None = Field(None, max_length=1024, description="A URI or a prefix.")
 
 
@@ -85,6 +102,8 @@ def _halt(call: Call) -> Document:
         if "view" not in call.token.rights:
             raise NoRight("a dry run shows tasks, so it needs a token with the right to view")
         return dry_run(call.workspace.reader, actor, **terms)
+    if terms["replaces"] and "lift" not in call.token.rights:
+        raise NoRight("replacing a halt lifts it, so it needs a token with the right to lift")
     return _visible(call, give_halt(call.workspace, actor, BRIEF_WAIT, 0, halted_by=by, **terms))
 
 
@@ -105,6 +124,11 @@ def _visible(call: Call, result: Document) -> Document:
     totals = {name: state.get(name) for name in ("confirmed", "enforcing", "lagging", "tasks")}
     own = ("status", "actor", "halt", "lift", "issued_at", "expires_at", "approvals")
     shown = {name: result[name] for name in own if name in result}
+    if NOBODY in (notice := result.get("notice") or ""):
+        notice = notice.partition(": did you mean")[0]  # that is another's name
+    shown["notice"] = (
+        notice if "NO APPROVALS" not in notice else "NO APPROVALS: one key can lift it"
+    )
     if "still_halted_by" in result:
         shown["still_halted_by"] = [{"halt": each["halt"]} for each in result["still_halted_by"]]
     return {**shown, "enforcement": totals}
@@ -128,6 +152,12 @@ def _receipts(call: Call) -> Document:
     return {"receipts": page, "next": page[-1]["seq"] if len(page) == call.terms.limit else None}
 
 
+def _history(call: Call) -> Document:
+    actor = call.terms.actor
+    orders = orders_about(call.workspace, actor, _ORDERS_SHOWN)
+    return {"orders": orders, **work_over_time(call.workspace, actor, PLOT_SECONDS)}
+
+
 def _receipt(call: Call) -> Document:
     try:
         return inspect_record(call.workspace, call.path["id"])
@@ -145,7 +175,13 @@ def _me(call: Call) -> Document:
     with suppress(TreeshipError):
         key_rights = own_key(call.workspace)["rights"]
     usable = [right for right in call.token.rights if right == "view" or right in key_rights]
-    return {"name": call.token.name, "rights": call.token.rights, "usable_rights": usable}
+    return {
+        "name": call.token.name,
+        "rights": call.token.rights,
+        "usable_rights": usable,
+        "expires_at": call.token.expires_at,
+        "root": call.workspace.root_key,
+    }
 
 
 OPERATIONS = (
@@ -168,71 +204,12 @@ OPERATIONS = (
     ),
     Operation("GET", "/api/gates", "view", "Live and vanished gates, and recent callers", _gates),
     Operation("GET", "/api/tasks", "view", "What runs now, or what ran", _tasks, TaskQuery),
+    Operation(
+        "GET", "/api/history", "view", "Orders, and the last minutes' work", _history, HistoryQuery
+    ),
     Operation("GET", "/api/receipts", "view", "Refusals, newest first", _receipts, ReceiptQuery),
     Operation("GET", "/api/receipts/{id}", "view", "One record, and if it verifies", _receipt),
     Operation("GET", "/api/events", "view", "Server-sent `status` and `refusals` events", None),
     Operation("GET", "/api/ready", "view", "200 if the halt check can run, else 503", _ready),
     Operation("GET", "/api/me", None, "The token's rights, and those that the key allows", _me),
 )
-
-
-_ERRORS = {
-    "400": "Bad input. Nothing was written.",
-    "401": "No token, or an unknown one.",
-    "403": "The token or the console's key lacks the right, or the request is cross-site.",
-    "404": "No such record.",
-    "409": "Already halted as far, or not halted.",
-    "413": "The body is too large.",
-    "503": "The ledger or the key cannot be used.",
-}
-_ERROR_BODY = {
-    "type": "object",
-    "required": ["status", "error"],
-    "properties": {"status": {"const": "error"}, "error": {"type": "string"}},
-}
-
-
-def describe_api() -> Document:
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "treeship-a2a console", "version": version("treeship-a2a")},
-        "servers": [{"url": "."}],
-        "security": [{"token": []}],
-        "components": {
-            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
-            "schemas": {"Alert": Alert.model_json_schema()},
-        },
-        "paths": {each.path: {each.method.lower(): _describe(each)} for each in OPERATIONS},
-    }
-
-
-def _describe(operation: Operation) -> Document:
-    media = "application/json" if operation.run else "text/event-stream"
-    failure = {"application/json": {"schema": _ERROR_BODY}}
-    described: Document = {
-        "operationId": operation.path.removeprefix("/api/").replace("s/{id}", ""),
-        "summary": operation.summary,
-        "description": f"Needs a token with the right to {operation.right}."
-        if operation.right
-        else "Needs any token.",
-        "responses": {
-            "200": {"description": "Done.", "content": {media: {}}},
-            **{code: {"description": text, "content": failure} for code, text in _ERRORS.items()},
-        },
-    }
-    schema: dict[str, Any] = (
-        operation.terms.model_json_schema(ref_template="#/components/schemas/{model}")
-        if operation.terms
-        else {}
-    )
-    if operation.method == "POST":
-        described["description"] += " The terms may be in the query string instead of the body."
-        content = {"application/json": {"schema": schema}}
-        described["requestBody"] = {"required": True, "content": content}
-    elif "{id}" in operation.path:
-        name = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
-        described["parameters"] = [{**name, "description": "Its id, or (faster) its position."}]
-    elif schema:
-        fields = schema["properties"].items()
-        described["parameters"] = [{"name": n, "in": "query", "schema": s} for n, s in fields]
-    return described

@@ -4,11 +4,10 @@ import asyncio
 import json
 import logging
 import time
-from base64 import b64encode
 from collections.abc import AsyncIterator, Callable
 from functools import cache, partial
-from hashlib import sha256
 from importlib.resources import files
+from secrets import token_urlsafe
 
 from pydantic import BaseModel, ValidationError
 from sse_starlette import EventSourceResponse
@@ -24,13 +23,13 @@ from treeship_a2a.admin.status import read_status
 from treeship_a2a.admin.tokens import Token, Tokens
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.console import api
+from treeship_a2a.console.openapi import describe_api
 from treeship_a2a.core.text import format_time
 from treeship_a2a.errors import InvalidInput, NoRight, OrderRejected, TreeshipError
 from treeship_a2a.settings import PathArgument, locate
 
 logger = logging.getLogger("treeship_a2a")
 
-PLOT_SECONDS = 600
 _FEED_LENGTH = 50
 _TICK, _HEARTBEAT = 0.25, 2.0
 MAX_BODY_BYTES = 256 * 1024
@@ -52,7 +51,8 @@ def create_app(
     console = _Console(workspace, key_file)
     routes = [
         Route("/", _page),
-        Route("/openapi.json", lambda _request: _json(api.describe_api())),
+        Route("/page/{name}", _part_of_page),
+        Route("/openapi.json", lambda _request: _json(describe_api())),
         *(Route(o.path, partial(console.serve, o), methods=[o.method]) for o in api.OPERATIONS),
     ]
     return Starlette(routes=routes)
@@ -146,27 +146,29 @@ def _error(status: int, message: str) -> Response:
 
 
 async def _page(_request: Request) -> Response:
-    html, policy = _assemble_page()
-    return HTMLResponse(html, headers={**_HEADERS, "Content-Security-Policy": policy})
-
-
-@cache
-def _assemble_page() -> tuple[str, str]:
-    """The page with its style and script inline, and a policy that allows those alone."""
-    html, style, script = (
-        files(__package__).joinpath(f"page.{suffix}").read_text(encoding="utf-8")
-        for suffix in ("html", "css", "js")
-    )
-    style_hash, script_hash = (
-        b64encode(sha256(text.encode()).digest()).decode() for text in (style, script)
-    )
+    """The nonce lets in our script and what it imports, and nothing else of a host app's."""
+    nonce = token_urlsafe()
     policy = (
-        f"default-src 'none'; script-src 'sha256-{script_hash}'; style-src 'sha256-{style_hash}'; "
+        f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'; "
         "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'none'; require-trusted-types-for 'script'"
     )
-    html = html.replace("<style></style>", f"<style>{style}</style>")
-    return html.replace("<script></script>", f"<script>{script}</script>"), policy
+    html = page_files()["index.html"].replace("NONCE", nonce)
+    return HTMLResponse(html, headers={**_HEADERS, "Content-Security-Policy": policy})
+
+
+async def _part_of_page(request: Request) -> Response:
+    name = request.path_params["name"]
+    media = {"js": "text/javascript", "css": "text/css"}.get(name.rpartition(".")[2])
+    if not media or name not in page_files():
+        return _error(404, "there is no such file")
+    return Response(page_files()[name], headers=_HEADERS, media_type=media)
+
+
+@cache
+def page_files() -> dict[str, str]:
+    listed = files(__package__).joinpath("page").iterdir()
+    return {file.name: file.read_text(encoding="utf-8") for file in listed}
 
 
 async def stream_events(
@@ -174,7 +176,7 @@ async def stream_events(
 ) -> AsyncIterator[dict[str, str]]:
     feeds: dict[str, Callable[[], api.Document | None]] = {
         "status": _StatusFeed(workspace).read,
-        "refusals": RefusalFeed(workspace, _FEED_LENGTH, PLOT_SECONDS).read,
+        "refusals": RefusalFeed(workspace, _FEED_LENGTH, api.PLOT_SECONDS).read,
     }
     while is_allowed():
         began = time.monotonic()

@@ -8,6 +8,7 @@ from math import inf
 from typing import Any
 
 from treeship_a2a.core.activity import Batch, Entry, Group, batch_in
+from treeship_a2a.core.actors import Actors
 from treeship_a2a.core.halts import Halt, HaltSet, principal
 from treeship_a2a.core.records import Record
 from treeship_a2a.core.state import OrderBook
@@ -16,6 +17,7 @@ from treeship_a2a.errors import InvalidInput, InvalidRecord
 
 #: How many of the tasks that started in a gap, and of the gates with incomplete logs, are named.
 _TASKS_NAMED, _GATES_NAMED = 100, 20
+_KINDS_COUNTED, _HALTS_COUNTED = 10_000, 100
 
 
 class ActivityAudit:
@@ -28,6 +30,9 @@ class ActivityAudit:
         #: Each halt with its position, in the order of the chain.
         self._halts: list[tuple[int, Halt]] = []
         self._standing: dict[int, HaltSet] = {}
+        #: How many tasks each kind of caller has logged, and how many each halt covered before it.
+        self._admitted: Counter[tuple[Actors, str]] = Counter()
+        self._before: dict[str, int] = {}
         self._logs: dict[str, dict[str, Any]] = {}
         #: By the halt's id and the gate's.
         self._delays: dict[tuple[str, str], dict[str, Any]] = {}
@@ -39,6 +44,11 @@ class ActivityAudit:
         if is_chained:
             self._chained.add(order.id)
         if halt := self._book.issued.get(order.id):
+            if len(self._before) < _HALTS_COUNTED and not halt.names_an_id:
+                alone = HaltSet([halt])
+                self._before[halt.id] = sum(
+                    n for kind, n in self._admitted.items() if alone.match(*kind, -inf)
+                )
             self._halts.append((position, halt))
 
     def note_break(self) -> None:
@@ -53,6 +63,8 @@ class ActivityAudit:
                 self._delay(halt_id, batch)["seconds"] = round(at / 1000 - given, 3)
         for group in (group for group in batch.groups if not group.is_update):
             self.tasks += group.size
+            if len(self._admitted) < _KINDS_COUNTED or (group.actors, group.work) in self._admitted:
+                self._admitted[group.actors, group.work] += group.size
             if group.applied in self._chained:
                 self._check(group, batch, self._positions[group.applied])
             else:
@@ -122,7 +134,12 @@ class ActivityAudit:
     def to_json(self) -> dict[str, Any]:
         shown = ("gate", "host", "missing", "failures", "unlogged", "signed_off", "until")
         logs = [{name: log[name] for name in shown} for log in self._logs.values()]
-        return {"tasks": self.tasks, "gates": logs, "delays": [*self._delays.values()]}
+        return {
+            "tasks": self.tasks,
+            "gates": logs,
+            "delays": [*self._delays.values()],
+            "before_halts": self._before,
+        }
 
 
 def _covered(group: Group, halts: HaltSet) -> Iterator[tuple[Entry, Halt]]:

@@ -12,6 +12,8 @@ ANONYMOUS = "unknown://anonymous"
 #: What a halt of one task, and of one conversation, begins with.
 TASK, CONTEXT = ID_SCHEMES = "task://", "context://"
 MAX_ID_LENGTH = 256
+#: The joiners of Persian and of emoji, and the spaces that are no ASCII.
+_PART_OF_NAMES = str.maketrans("", "", "\u200c\u200d\xa0\u3000")
 MAX_TARGET_LENGTH = 1024
 #: Longer than any target, so a name cut to this length still falls under the same halts.
 MAX_RECORDED_LENGTH = 4 * MAX_TARGET_LENGTH
@@ -103,7 +105,7 @@ def parse_target(text: str) -> str:
         return target
     if len(target) > MAX_TARGET_LENGTH:
         raise InvalidInput(f"an actor has at most {MAX_TARGET_LENGTH} characters")
-    if not target.isprintable():
+    if not target.translate(_PART_OF_NAMES).isprintable():
         raise InvalidInput(f"the actor {target!r} holds a control or invisible character")
     scheme, _, name = target.partition("://")
     if f"{scheme.lower()}://" in ID_SCHEMES and name:
@@ -111,6 +113,7 @@ def parse_target(text: str) -> str:
     if "://" not in target:
         name = re.sub(r"^(agent|human):/?", "", target) or "NAME"
         meant = TASK + name if re.fullmatch("[0-9a-f-]{36}", name) else f"agent://{name}"
+        meant = "'*'" if name.lower() in ("all", "everyone", "everybody", "everything") else meant
         raise InvalidInput(
             f"{target!r} is not an actor URI (agent://NAME, human://NAME or '*'): "
             f"did you mean {meant}?"

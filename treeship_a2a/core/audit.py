@@ -205,7 +205,7 @@ class Audit:
             except (InvalidRecord, InvalidInput) as error:
                 faults.append(Fault(str(error), *first[1:]))
                 break
-            self.findings.note_case(case, refusals)
+            self.findings.note_case(case, refusals, first[0])
         if faults:
             raise min(faults, key=lambda fault: fault.seq or 0)
         self.findings.note_stretch(stretch)

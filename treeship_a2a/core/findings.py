@@ -8,7 +8,7 @@ from treeship_a2a.core.approvals import is_override
 from treeship_a2a.core.ed25519 import key_id
 from treeship_a2a.core.halts import LEDGER
 from treeship_a2a.core.keys import Key
-from treeship_a2a.core.receipts import STAGES
+from treeship_a2a.core.receipts import STAGES, who_was_refused
 from treeship_a2a.core.records import HALT, KEY, Record
 from treeship_a2a.core.state import UNCHAINED, OrderBook, is_recovery, tells_of_loss
 from treeship_a2a.core.stretches import Case, Stretch
@@ -17,7 +17,7 @@ from treeship_a2a.errors import InvalidInput
 
 MAX_ROWS = 1000
 OTHERS = "(others)"
-_MAX_BUCKETS = 120
+_MAX_BUCKETS, _MAX_NAMES = 120, 20
 _BUCKET_WIDTHS = (1, 5, 30, 60, 300, 1800, 3600, 21600, 86400, 604800)
 
 
@@ -29,12 +29,16 @@ class Findings:
         self.unaccounted = 0
         #: Those that were stopped behind a proxy.
         self.reported = 0
-        self.by_actor: Counter[tuple[str, str, str]] = Counter()
+        self.by_actor: Counter[tuple[str, str, str, str]] = Counter()
         self.by_stage: Counter[str] = Counter()
         self.by_halt: Counter[str] = Counter()
         #: Refusals under halts from outside the ledger, by source.
         self.attested: Counter[str] = Counter()
         self.not_understood: Counter[str] = Counter()
+        self._stopped: Counter[str] = Counter()
+        self._not_stopped: Counter[str] = Counter()
+        #: When each source outside the ledger first had work refused.
+        self.attested_from: dict[str, str] = {}
         self._width = 1
         self._buckets: Counter[int] = Counter()
 
@@ -75,17 +79,29 @@ class Findings:
                 event["event"] = "join"
         self.timeline.append(to_json(event))
 
-    def note_case(self, case: Case, refusals: int) -> None:
+    def note_case(self, case: Case, refusals: int, first_at: str) -> None:
         stage = case.stage if case.stage in STAGES else "other"
-        row = (case.actor, stage, str(case.trust)[:20])
+        refused, trust = who_was_refused(case.actor, case.trust, case.caller, case.claimant)
+        is_ours = case.source in (LEDGER, None)
+        row = (
+            str(refused),
+            stage,
+            str(trust)[:20],
+            case.halt if is_ours else f"{case.source!s:.40}",
+        )
         if row not in self.by_actor and len(self.by_actor) >= MAX_ROWS:
-            row = (OTHERS, stage, "various")
+            row = (OTHERS, stage, "various", "")
         self.by_actor[row] += refusals
         self.by_stage[stage] += refusals
         self.refusals += refusals
-        if case.source in (LEDGER, None):
+        if is_ours:
             self.by_halt[case.halt] += refusals
+            if stage == "running":
+                has_ended = case.executor in ("ended", "reported")
+                (self._stopped if has_ended else self._not_stopped)[case.halt] += refusals
         else:
+            if len(self.attested_from) < _MAX_NAMES:
+                self.attested_from.setdefault(row[-1], first_at)
             _count(
                 self.attested,
                 f"{case.source!s:.40}" + " (unsigned)" * bool(case.unsigned),
@@ -119,15 +135,18 @@ class Findings:
         for event in self.timeline:
             if event["event"] == "halt":
                 event["refusals"] = self.by_halt[event["id"]]
+                event["stopped"] = self._stopped[event["id"]]
+                event["not_stopped"] = self._not_stopped[event["id"]]
         return {
             "timeline": self.timeline,
             "refusals": {
                 "total": self.refusals,
                 "by_stage": dict(self.by_stage.most_common()),
                 "by_actor": [
-                    {"actor": actor, "stage": stage, "trust": trust, "count": count}
-                    for (actor, stage, trust), count in self.by_actor.most_common()
+                    {"actor": actor, "stage": stage, "trust": trust, "under": under, "count": count}
+                    for (actor, stage, trust, under), count in self.by_actor.most_common()
                 ],
+                "other_sources": self.attested_from,
                 "bucket_seconds": self._width,
                 "over_time": sorted(self._buckets.items()),
             },
@@ -135,4 +154,4 @@ class Findings:
 
 
 def _count(counter: Counter[str], name: str, number: int) -> None:
-    counter[name if name in counter or len(counter) < 20 else OTHERS] += number
+    counter[name if name in counter or len(counter) < _MAX_NAMES else OTHERS] += number

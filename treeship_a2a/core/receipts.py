@@ -4,9 +4,15 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from treeship_a2a.core.actors import MAX_ID_LENGTH, MAX_RECORDED_LENGTH, Actors
+from treeship_a2a.core.actors import (
+    ANONYMOUS,
+    ID_SCHEMES,
+    MAX_ID_LENGTH,
+    MAX_RECORDED_LENGTH,
+    Actors,
+)
 from treeship_a2a.core.ed25519 import parse_public_key
-from treeship_a2a.core.halts import Halt
+from treeship_a2a.core.halts import Halt, principal
 from treeship_a2a.core.keys import Keyring
 from treeship_a2a.core.records import BLOCKED, SIGN1_TAG, Record, decode_record, decode_text
 from treeship_a2a.core.state import OrderBook
@@ -24,6 +30,8 @@ _DESCRIPTIONS = {
     "check": "Work that asked for permission was refused.",
 }
 STAGES = tuple(_DESCRIPTIONS)
+#: What people are shown for each. To them a receipt is a record, and never a stage.
+STAGE_NAMES = {stage: stage for stage in STAGES} | {"receipt": "start"}
 #: The stages that only a guard around the executor covers.
 GUARD_STAGES = frozenset({"receipt", "running"})
 
@@ -79,12 +87,29 @@ class Refusal(NamedTuple):
             meta["noticed_at"] = format_time(noticed_at)
         if actors.caller:
             meta["caller"] = clip(actors.caller[0], MAX_RECORDED_LENGTH)
+        elif trust == "configured" or halt.names_an_id:
+            meta["claimant"] = clip(principal(actors)[0], MAX_RECORDED_LENGTH)
         if actors.service:
             meta["service"] = clip(actors.service[0], MAX_RECORDED_LENGTH)
         for name, value in self.details.items():
             if value is not None:
                 meta[name] = clip(value, MAX_ID_LENGTH) if isinstance(value, str) else value
         return meta
+
+
+def who_was_refused(actor: Any, trust: Any, caller: Any, claimant: Any) -> tuple[Any, Any]:
+    """The caller, and how it is known. A receipt's own `actor` may be the service or a task."""
+    if trust != "configured" and not str(actor).startswith(ID_SCHEMES):
+        return actor, trust
+    if caller and caller != actor:
+        return caller, "authenticated"
+    if claimant:
+        return claimant, "anonymous" if claimant == ANONYMOUS else "claimed"
+    return actor, trust
+
+
+def refused_in(payload: dict[str, Any], meta: dict[str, Any]) -> tuple[Any, Any]:
+    return who_was_refused(payload.get("actor"), *map(meta.get, ("trust", "caller", "claimant")))
 
 
 def voucher_for(records: Sequence[bytes]) -> dict[str, Any]:

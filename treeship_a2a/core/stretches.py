@@ -25,6 +25,7 @@ class Case(NamedTuple):
     executor: Any
     unsigned: Any
     contained: Any
+    claimant: Any
 
 
 #: A record's timestamp, position and id. Plain, as a worker sends back one or two for each case.

@@ -9,7 +9,9 @@ from typing import Any
 from treeship_a2a.errors import InvalidInput
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*([smhdw])\s*"
+_UNITS = "s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w(?:eeks?)?"
+_DURATION_PART = rf"(\d{{1,9}}(?:\.\d+)?)\s*({_UNITS})\s*"
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 #: 9999-12-31T23:59:59Z, the last time that RFC 3339 can spell.
 LAST_TIME = 253402300799.0
 
@@ -21,11 +23,9 @@ def clip(text: str, limit: int) -> str:
 
 
 def printable(value: object) -> str:
-    """One line, with terminal escapes and direction marks spelled out."""
+    """One line, with controls and direction overrides spelled out, and all else as written."""
     text = str(value)
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text if text.isprintable() else _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def count(number: int, noun: str) -> str:
@@ -70,13 +70,17 @@ def parse_time(value: str | datetime) -> float:
     return min(moment.timestamp(), LAST_TIME)
 
 
+def is_duration(text: str) -> bool:
+    return re.fullmatch(f"(?:{_DURATION_PART})+", text.strip().lower()) is not None
+
+
 def parse_duration(text: str) -> float:
-    """Seconds in a text like `30m` or `1h30m`."""
+    """Seconds in a text like `30m`, `1h30m` or `2 hours`."""
     spelled = text.strip().lower()
-    if not re.fullmatch(f"(?:{_DURATION_PART})+", spelled):
+    if not is_duration(spelled):
         raise InvalidInput(f"{text!r:.60} is not a duration like 90s, 30m, 2h or 1d")
     parts = re.findall(_DURATION_PART, spelled)
-    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+    return sum(float(number) * _UNIT_SECONDS[unit[0]] for number, unit in parts)
 
 
 def to_json(value: Any) -> Any:

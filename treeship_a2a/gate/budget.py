@@ -1,8 +1,8 @@
 """How many bytes callers can make a process write."""
 
 from treeship_a2a.core.actors import MAX_ID_LENGTH, MAX_RECORDED_LENGTH, canonical
+from treeship_a2a.core.halts import principal
 from treeship_a2a.core.receipts import Refusal
-from treeship_a2a.core.text import printable
 
 #: What an ordinary receipt takes in a ledger, and how many bytes of names and ids that includes.
 RECEIPT, _ORDINARY_TEXT = 1000, 300
@@ -66,10 +66,15 @@ def _is_authenticated(refusal: Refusal) -> bool:
 
 def cost_of(refusal: Refusal) -> int:
     """Long text counts twice, as a large row can leave half of its page empty."""
-    actor, (caller, _, service, _) = (
+    actor, (_, _, service, _) = (
         refusal.verdict.actor[:MAX_RECORDED_LENGTH],
         refusal.verdict.actors,
     )
-    texts = [actor, printable(canonical(actor)), *caller[:1], *service[:1]]
+    texts = [
+        actor,
+        canonical(actor) if actor.isprintable() else ascii(actor),
+        principal(refusal.verdict.actors)[0][:MAX_RECORDED_LENGTH],
+        *service[:1],
+    ]
     texts += [str(value)[:MAX_ID_LENGTH] for value in refusal.details.values()]
     return RECEIPT + 2 * max(len("".join(texts).encode(errors="replace")) - _ORDINARY_TEXT, 0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treeship_a2a.core.actors import canonical
 from treeship_a2a.core.follower import Entry
-from treeship_a2a.core.text import printable
+from treeship_a2a.core.receipts import refused_in
 
 #: Runs one statement and returns its rows.
 Query = Callable[[str, Sequence[Any]], list[Any]]
@@ -46,6 +46,10 @@ class Search(NamedTuple):
     until: str | None = None
     newest_first: bool = False
     skips_activity: bool = False
+    stage: str | None = None
+    halt: str | None = None
+    #: Beside `actor`: the halts under which any refusal matches too, as those that name it do.
+    or_halts: Sequence[str] = ()
 
 
 class GateRow(NamedTuple):
@@ -58,7 +62,7 @@ class GateRow(NamedTuple):
 def searchable_columns(record_id: str, fields: dict[str, Any]) -> tuple[Any, ...]:
     """All of a record's row but the record itself."""
     payload, meta = fields["payload"], fields["meta"]
-    actor, stage = payload.get("actor"), meta.get("stage")
+    actor, stage = refused_in(payload, meta)[0], meta.get("stage")
     return (
         fields["seq"],
         record_id,
@@ -214,14 +218,19 @@ class Ledger(ABC):
             "seq >": search.after_seq,
             "seq <": search.before_seq,
             "id =": search.id,
+            "stage =": search.stage,
+            "halt =": search.halt,
             "time >=": search.since,
             "time <=": search.until,
         }
-        if search.actor and (actor := _searchable(search.actor)).endswith("/*"):
-            tests[f"substr(actor, 1, {len(actor) - 1}) ="] = actor[:-1]
-        elif search.actor:
-            tests["actor ="] = actor
         clauses = [f"{test} {given(value)}" for test, value in tests.items() if value is not None]
+        if search.actor:
+            actor = _searchable(search.actor)
+            is_prefix = actor.endswith("/*")
+            column = f"substr(actor, 1, {len(actor) - 1})" if is_prefix else "actor"
+            named = f"{column} = {given(actor[:-1] if is_prefix else actor)}"
+            cited = f" OR halt IN ({','.join(map(given, search.or_halts))})" * bool(search.or_halts)
+            clauses.append(f"({named}{cited})")
         if search.kinds:
             clauses.append(f"kind IN ({','.join(map(given, search.kinds))})")
             if "blocked.v1" not in search.kinds:
@@ -242,7 +251,7 @@ def _insertion(table: str, mark: str, rows: int) -> str:
 @lru_cache(maxsize=256)
 def _searchable(actor: str) -> str:
     # PostgreSQL's text cannot hold the NUL that a caller may put in its name.
-    return printable(canonical(actor))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in canonical(actor))
 
 
 def _as_bytes(value: object) -> bytes:
