@@ -107,3 +107,16 @@ def test_any_order_of_arrival_gives_the_same(data, lifters, needed):
     for order in (*grants, *data.draw(st.permutations([halt, *lifts]))):
         book.accept(order)
     assert bool(book.unlifted()) == (len({*lifters} - {3}) < needed)
+
+
+def test_an_old_gate_that_starts_after_the_lift_is_named(
+    workspace, enrol, cli, spawn, released, effects
+):
+    ann = enrol("ann")
+    assert run("keys", "rotate", env=released).returncode == 0
+    cli("halt", "*", "--approvals", 2)
+    cli("resume", *ann)
+    cli("resume", "--override-approvals")
+    assert outcome(spawn(**released).url, effects) == "halted"
+    eventually(lambda: "too old to see that" in run("status").stdout)
+    assert audit(workspace)["ok"]

@@ -56,7 +56,7 @@ def test_resume_lifts_only_everyone_and_says_what_is_left(workspace, cli):
 
 
 @pytest.mark.parametrize(
-    ("words", "meant"), [(["lift", CRAWLER], "halt --lift ACTOR"), (["status"], "status")]
+    ("words", "meant"), [(["lift", CRAWLER], "lift ACTOR"), (["status"], "status")]
 )
 def test_another_commands_name_is_not_offered_as_an_actor(workspace, cli, words, meant):
     assert f"did you mean `{meant}`?" in cli("halt", *words, code=2).stderr

@@ -211,3 +211,7 @@ def test_alertmanagers_webhook(workspace, url):
     workspace.lift(CRAWLER)
     assert [outcome_of(), outcome_of("firing", "2")] == ["repeat", "halted"]
     assert send(actor="crawler").status_code == 400
+    assert send(began="3", duration="2h").json()["alerts"][1]["status"] == "halted"
+    assert outcome_of("firing", "4") == "halted"
+    workspace.lift(CRAWLER)
+    assert (outcome_of("firing", "4"), workspace.halts()) == ("repeat", [])

@@ -332,9 +332,8 @@ def test_the_report_in_a_browser(package, cli, tmp_path, request):
     assert HOSTILE in page.inner_text("#timeline")
     assert (page.locator("script, img").count(), len(requested)) == (0, 1)
     assert page.locator("#plot rect").count() >= 1
-    assert page.locator("#refused tbody tr").first.inner_text().split() == [
-        *(CRAWLER, "authenticated", "check", "3")
-    ]
+    cells = page.locator("#refused tbody tr").first.locator("td").all_inner_texts()
+    assert (cells[:3], cells[-1]) == ([CRAWLER, "authenticated", "check"], "3")
     page.goto((tmp_path / "cut.html").as_uri())
     assert page.inner_text(".verdict").startswith("NOT VERIFIED")
 

@@ -57,18 +57,20 @@ def test_halt_reports_by_host_what_it_stopped(any_workspace, spawn, effects, cli
         post(east.url, f"steps {name}", as_user("crawler"), returnImmediately=True)
         eventually((effects / f"{name}.2").exists)
     (caller,) = eventually(lambda: cli.json("status")["callers"])
+    post(west.url, "touch a")  # only a caller shows that a gate cannot identify any
+    eventually(lambda: len(cli.json("status")["callers"]) == 2)
     assert (caller["actor"], caller["trust"]) == (CRAWLER, "authenticated")
 
     output = cli("halt", "human://crawler", "--expect-hosts", 2).stdout
     assert "east: 1 enforcing, 2 running tasks stopped" in output
     assert "west: 1 enforcing, 0 running tasks stopped" in output
     assert f"west (pid {west.process.pid}) cannot identify callers" in output
-    assert "has seen" not in output
+    assert "matches nobody" not in output
     sparing = cli("halt", "agent://acme/*", "--exempt-agents", "acme/pager", "--wait").stdout
     assert f"note: west (pid {west.process.pid}) cannot identify callers: there no" in sparing
     assert outcome(west.url, effects, as_user("crawler")) == "halted"
     typo = cli("halt", "agent://typo", "--expect-hosts", 3, "--timeout", 0.3, code=1).stdout
-    assert "no gate has seen agent://typo" in typo
+    assert "agent://typo matches nobody seen" in typo
     assert "of the 3 hosts expected" in typo
     assert "does not stop the work" in cli("halt", "*", "--scope", "loops-only").stdout
 

@@ -94,12 +94,13 @@ def test_apprise_and_other_peoples_text(workspace, box):
     pytest.importorskip("apprise", reason="the notify extra is not installed")
     with watching(TREESHIP_A2A_NOTIFY=box.url.replace("http", "json")):
         workspace.halt(
-            "agent://<!channel>@here_a", "*b* _c_ `d` [e](https://f.test) #g &lt; \x1b[2J\nh"
+            "agent://<!channel>@here_a",
+            "*b* _c_ `d` [e](https://f.test) #g &lt; \x1b[2J\nh i.test/j ssh://k",
         )
         ((_, body),) = eventually(lambda: box.got)
     text = json.loads(body)["message"].rpartition("\n")[0]
     assert text.startswith("HALT of agent://")
-    assert not re.search(r"[<>@*`#&\[\]\n\x1b]|https:| _", text)
+    assert not re.search(r"[<>@*`#&\[\]\n\x1b]|https:| _|i\.test|ssh:", text)
 
 
 def test_a_test_message(workspace, box, cli):
@@ -115,3 +116,21 @@ def test_a_test_message(workspace, box, cli):
     ):
         done = run("watch", "--test", "--notify", url)
         assert (done.returncode, "hunter2" in done.stdout + done.stderr) == (1, False)
+
+
+def test_a_receiver_with_a_limit_gets_the_text_and_what_follows(workspace, box):
+    box.limit = 10_000
+    with watching("--notify", box.url):
+        with workspace.writer.appending("halt") as pen:
+            for number in range(50):
+                pen.add("halt.v1", {"action": "halt", "actor": f"agent://{number}"}, {})
+        eventually(lambda: box.got)
+        workspace.halt("*")
+        eventually(lambda: len(box.got) == 2)
+    assert [json.loads(body)["text"][:10] for _, body in box.got] == ["50 events:", "HALT of ev"]
+
+
+def test_a_url_in_the_wrong_place_is_not_shown(workspace):
+    for extra in (["http://a/hunter2"], ["http://a/hunter2"] * 2):
+        done = run("watch", "--notify", "http://127.0.0.1:1/", *extra)
+        assert ("before each URL" in done.stderr, "hunter2" in done.stderr) == (True, False)

@@ -53,7 +53,7 @@ def test_a_sqlite_workspace_moves_whole_and_its_gates_follow(
     assert cli.json("init", "--ledger", database_url)["status"] == "moved"
     moved = Workspace()
     assert moved.reader.ledger.remote
-    assert records(moved) == before
+    assert records(moved)[: len(before)] == before  # the gate may have logged its task since
     eventually(lambda: cli.json("status")["gates"])
     cli("halt", "agent://later", "--wait")
     assert outcome(url, effects, as_user("later")) == "halted"

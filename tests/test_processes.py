@@ -54,7 +54,8 @@ def test_racing_halts_of_one_actor_give_one_halt(any_workspace):
     """
     outputs = released_together(source, 4)
     (halt,) = any_workspace.halts()
-    assert sorted(outputs) == [f"{CRAWLER} is already halted by {halt.id}"] * 3 + [halt.id]
+    told = sorted(each.partition(": given by")[0] for each in outputs)
+    assert told == [f"{CRAWLER} is already halted by {halt.id}"] * 3 + [halt.id]
 
 
 def test_eight_processes_refusing_at_once_give_one_gapless_chain(any_workspace):

@@ -63,6 +63,55 @@ def test_starts_are_counted_across_the_fleet(any_workspace, spawn, effects, cli,
     assert len(records(any_workspace, "halt.v1")) == given
 
 
+def test_a_shorter_halt_does_not_stand_in_and_a_restart_remembers(workspace, spawn, rules):
+    url, file = spawn().url, rules('started = 2\nwindow = "10m"\naction = "halt"\nfor = "4s"')
+    for _ in range(3):
+        post(url, "touch a", as_user("ann"))
+    eventually(lambda: records(workspace, "activity.v1"))
+    workspace.halt("agent://ann", duration=3)
+    with watching(file) as watch:
+        assert watch.wait_for("trip")["halt"]
+    eventually(lambda: not workspace.halts())
+    post(url, "touch a", as_user("ann"))
+    with watching(file, "--state", file.with_name("other.db")) as watch:
+        time.sleep(3.5)
+        assert watch.told("trip") == []
+
+
+def test_a_replay_forgets_the_tasks_of_a_killed_gate(workspace, spawn, rules, cli):
+    killed, other = spawn(), spawn()
+    start(killed.url, "steps", "a", "ann")
+    eventually(lambda: records(workspace, "activity.v1"))
+    killed.process.kill()
+    start(other.url, "steps", "b", "ann")
+    eventually(lambda: len(records(workspace, "activity.v1")) > 1)
+    assert "0 trips" in cli("watch", rules("running = 1"), "--replay").stderr
+
+
+def fed(wire, *names):
+    for number, name in enumerate(names):
+        entries = encode_entries([(str(number), None, [], 1000, None, None)])
+        group = Group(Actors(uris_of(name)), "task", None, False, 1, entries)
+        wire.take(Batch("gate", "host", number, False, [group], {}, {}, 0))
+    return [trip.target for trip in wire.trips(2)]
+
+
+def test_a_spelling_of_anothers_name_is_not_halted():
+    def targets(*names):
+        return fed(Tripwire(Rule("r", "agent://*", "started", 1, 60, 60)), *names)
+
+    assert targets("ANN", "ANN") == ["agent://ANN"]
+    assert (
+        targets("ann", "ANN", "ANN") == targets("ann/", "ann/") == targets("%61", "%61") == [None]
+    )
+
+
+def test_the_lift_of_a_prefix_counts_afresh():
+    wire = Tripwire(Rule("r", "agent://*", "started", 1, 60, 60))
+    wire.count_afresh("agent://p/*", 1.5)
+    assert fed(wire, "p/a", "p/a", "q/a", "q/a") == ["agent://q/a"]
+
+
 def test_running_and_age(workspace, serve, effects, rules):
     url = serve(guarded_app(effects))
     with watching(rules("running = 1", f'age = "5s"\n{HALTS}')) as watch:
@@ -102,6 +151,7 @@ def test_a_shared_agent_counts_only_where_it_is_named(named, halted):
     ("body", "cause"),
     [
         ("started = 3", "`window` is missing"),
+        ('started = 3\nwindow = "99999999d"', "`window` is wrong"),
         ('running = "3"', "`running` is wrong"),
         ('age = "soon"', "`age` is wrong"),
         ("runing = 3", "`runing` is not one of"),

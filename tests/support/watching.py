@@ -43,9 +43,11 @@ def watching(*words, **env):
 
 def inbox():
     """Its `got` has the headers and body of every request, and it answers with its `status`."""
-    box = SimpleNamespace(got=[], status=200)
+    box = SimpleNamespace(got=[], status=200, limit=1 << 30)
 
     async def take(request):
+        if len(await request.body()) > box.limit:
+            return Response(status_code=413)
         box.got.append((dict(request.headers), await request.body()))
         return Response(status_code=box.status)
 

@@ -19,8 +19,8 @@ MAX_CALLERS_SHOWN = 200
 
 def read_gates(reader: Reader) -> tuple[list[Report], list[Report]]:
     """The live gates and those that have vanished, by host."""
-    reports = []
-    for row, data, age in reader.ledger.gate_reports(SHOWN_FOR):
+    reports, stored = [], [*reader.ledger.gate_reports(SHOWN_FOR)]
+    for row, data, age in stored:
         with suppress(InvalidRecord):
             report = decode_report(data, reader.keyring)
             reports.append({**report, "row": row, "age": round(max(age, 0), 3)})
@@ -40,7 +40,15 @@ def read_gates(reader: Reader) -> tuple[list[Report], list[Report]]:
             and not has_lost_records
             and loose.issubset(report["loose"])
         )
+        if "approvals" not in report["understands"] and (halt := _lifted_by_approvals(reader)):
+            report["current"] = False
+            report["outage"] = f"it is too old to see that {halt} was lifted, and still refuses"
     _note_deaths(reader, reports)
+    if dead := {each["row"] for each in reports if each["dead"]}:
+        # One may have signed off and left between the reading of its report and of its process.
+        now = {row: data for row, data, _ in reader.ledger.gate_reports(SHOWN_FOR)}
+        if any(now.get(row) != data for row, data, _ in stored if row in dead):
+            return read_gates(reader)
     live = [each for each in reports if each["age"] <= LIVE_FOR and not each["dead"]]
     return live, [each for each in reports if each not in live and _is_kept(reader, each)]
 
@@ -86,6 +94,12 @@ def recent_callers(gates: list[Report]) -> list[Report]:
 def name_gates(gates: list[Report]) -> str:
     names = list(dict.fromkeys(f"{gate['host']} (pid {gate['pid']})" for gate in gates))
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+
+def _lifted_by_approvals(reader: Reader) -> str | None:
+    lifted = (reader.book.issued.get(halt) for halt in reader.book.lifts.copy())
+    now = time.time()
+    return next((h.id for h in lifted if h and h.approvals > 1 and not h.has_expired(now)), None)
 
 
 def _note_deaths(reader: Reader, reports: list[Report]) -> None:

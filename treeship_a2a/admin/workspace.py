@@ -170,7 +170,7 @@ class Workspace:
         may_repeat: bool = False,
         timeout: float = 0,
     ) -> Halt:
-        """Sign terms that have been checked. For the `admin` package alone."""
+        """Sign terms that have been checked. It is not for users of the library."""
         needs_marker = demerzel and mirror.falls_short_of(self.sources, wanted)
         record = self._sign_halt(wanted, links, repeat_allowed=needs_marker or may_repeat)
         try:

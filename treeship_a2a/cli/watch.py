@@ -14,9 +14,7 @@ from treeship_a2a.core.text import count
 
 
 @click.command()
-@click.argument(
-    "rules_file", metavar="[RULES.toml]", required=False, type=click.Path(path_type=Path)
-)
+@click.argument("files", metavar="[RULES.toml]", nargs=-1)
 @click.option(
     "--notify", multiple=True, metavar="URL", help="A webhook, or one of Apprise's. Repeatable."
 )
@@ -33,7 +31,7 @@ from treeship_a2a.core.text import count
 @invoked
 def watch(
     invocation: Invocation,
-    rules_file: Path | None,
+    files: tuple[str, ...],
     notify: tuple[str, ...],
     state: Path | None,
     since: str | None,
@@ -50,9 +48,11 @@ def watch(
     def show(event: events.Event) -> None:
         invocation.report(event, [f"{event['timestamp']}  {event['text']}"])
 
-    if (is_replay and not rules_file) or (since and not is_replay):
+    if len(files) > 1 or any("://" in each for each in files):  # a URL is never shown
+        raise click.UsageError("it takes one file of rules, and a --notify before each URL")
+    if (is_replay and not files) or (since and not is_replay):
         raise click.UsageError("--replay takes a file of rules, and --since goes only with it")
-    rules = read_rules(rules_file) if rules_file else []
+    rules = read_rules(Path(files[0])) if files else []
     urls = dict.fromkeys((*notify, *settings.receiver_urls()))
     receivers = [
         Receiver(number, url, settings.webhook_secret()) for number, url in enumerate(urls, 1)

@@ -61,12 +61,9 @@ def _halt(workspace: Workspace, alert: Alert, by: str) -> dict[str, str]:
     for order in workspace.reader.book.orders.copy().values() if alert.fingerprint else ():
         if (order.meta.get("issue_ref"), order.payload.get("actor")) == (firing, wanted.actor):
             return {"status": "repeat", "halt": order.id}
-    for halt in standing:
-        if halt.key_id and halt.reaches_as_far_as(wanted._replace(expires_at=halt.expires_at)):
+    for halt in () if alert.fingerprint else standing:
+        if (halt.halted_by, halt.reason) == (wanted.halted_by, wanted.reason):
             return {"status": "repeat", "halt": halt.id}
-    return {
-        "status": "halted",
-        "halt": workspace.halt(
-            wanted.actor, wanted.reason, issue_ref=firing, timeout=0, **terms
-        ).id,
-    }
+    # Even if another stands, as that may end sooner, and a firing is known by its own halt.
+    given = workspace.give(wanted, {"issue_ref": firing}, may_repeat=True)
+    return {"status": "halted", "halt": given.id}

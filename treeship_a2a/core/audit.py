@@ -228,7 +228,8 @@ class Audit:
         # No lower bound: a gate can learn of a halt from its marker, and citing it shows that.
         if applied >= seq:
             raise InvalidRecord("it claims an order that came after it")
-        if lift and self._positions.get(lift.id, lift.seq) <= applied:
+        # A gate that cannot count approvals rightly goes on refusing.
+        if lift and halt.approvals == 1 and self._positions.get(lift.id, lift.seq) <= applied:
             raise InvalidRecord(f"its gate had applied {lift.id}, the lift of the halt it cites")
         if halt.id not in self._alone:
             self._alone[halt.id] = HaltSet([halt._replace(caller=None)])

@@ -109,9 +109,20 @@ class Keyring:
     def origin_of(self, kid: str) -> Key:
         """The key that this one succeeds, through any number of rotations."""
         key = self.keys[kid]
-        while key.grant and key.grant.payload.get("replaces") == key.grant.kid != key.id:
+        while key.grant and key.grant.kid != key.id and self._is_rotation(key.grant):
             key = self.keys[key.grant.kid]
         return key
+
+    def _is_rotation(self, grant: Record) -> bool:
+        if "replaces" in grant.payload:
+            return bool(grant.payload["replaces"] == grant.kid)
+        # Version 0.1.0 does not say so: the old key grants its own name, and retires itself next.
+        old = self.keys[grant.kid]
+        return (
+            old.retirement is not None
+            and (old.retirement.kid, old.retirement.seq) == (old.id, grant.seq + 1)
+            and grant.payload.get("name") == old.name
+        )
 
     def holding(self, right: str) -> Iterable[Key]:
         return (key for key in self.keys.values() if right in key.rights and not key.retirement)

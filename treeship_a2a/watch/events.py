@@ -22,7 +22,10 @@ Event = dict[str, Any]
 _QUOTED_LENGTH = 300
 #: What chat and mail take for a mention or for markup, unlike their full-width twins.
 _MARKUP = re.compile(r"[@#<>&*`~|\[\]\\]|(?<![^\W_])_|_(?![^\W_])")
-_LINK = re.compile(r"(?i)\b(https?|ftp|mailto|slack):|\b(www)\.")
+#: Any scheme but an actor's, and the dot of what could be a domain.
+_LINK = re.compile(
+    r"(?i)\b(?!(?:agent|human|task|context|unknown):)[a-z][a-z0-9+-]*:(?=\S)|\w\.(?=[a-z]{2})"
+)
 
 
 def event(kind: str, name: str, text: str, timestamp: str | None = None, **data: Any) -> Event:

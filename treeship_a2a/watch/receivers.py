@@ -18,6 +18,7 @@ logger = logging.getLogger("treeship_a2a")
 
 #: Seconds that a receiver has to answer, and between tries at most.
 _PATIENCE, _LONGEST_PAUSE = 10.0, 60.0
+_ESSENTIALS = ("id", "type", "timestamp", "text")
 _GOOD_NEWS = ("lift", "expiry", "test")
 
 
@@ -50,7 +51,10 @@ class Receiver:
         """Why it did not arrive, or None."""
         try:
             if self._apprise is None:
-                return self._post(message)
+                problem = self._post(message)
+                if problem == "HTTP 413":  # or it would hold up all later ones for good
+                    return self._post({name: message[name] for name in _ESSENTIALS})
+                return problem
             kind = "info" if message["type"] in _GOOD_NEWS else "failure"
             title, body = f"treeship-a2a: {message['type']}", f"{message['text']}\n{message['id']}"
             is_sent = self._apprise.notify(body, title, kind, body_format="text")

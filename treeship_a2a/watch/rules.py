@@ -12,7 +12,7 @@ from treeship_a2a.files import read_limited
 
 STARTED, RUNNING, AGE = LIMITS = "started", "running", "age"
 _FIELDS = ("name", "actor", *LIMITS, "window", "action", "for")
-_MAX_FILE_BYTES, _MAX_NAME_LENGTH = 1 << 20, 100
+_MAX_FILE_BYTES, _MAX_NAME_LENGTH, _MAX_SECONDS = 1 << 20, 100, 366 * 86_400
 
 
 class Rule(NamedTuple):
@@ -25,6 +25,11 @@ class Rule(NamedTuple):
     window: float
     #: Seconds that its halt lasts, or None if it only notifies.
     halts_for: float | None
+
+    @property
+    def signature(self) -> str:
+        """Who its halts say that they are by."""
+        return f"rule:{self.name}"
 
 
 def read_rules(file: Path) -> list[Rule]:
@@ -104,4 +109,6 @@ def _count(value: Any) -> int:
 def _seconds(value: Any) -> float:
     if not isinstance(value, str) or not (seconds := parse_duration(value)):
         raise InvalidInput('it is a duration in quotes, like "90s" or "30m"')
+    if seconds > _MAX_SECONDS:
+        raise InvalidInput("it is at most 366 days")
     return seconds

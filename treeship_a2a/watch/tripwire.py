@@ -56,9 +56,15 @@ class Tripwire:
         self._fresh_from: dict[str, float] = {}
         #: The same after a trip, unless a lift ends that early.
         self._resting_until: dict[str, float] = {}
+        #: By prefix, from the lifts of prefixes and of everyone.
+        self._fresh_under: dict[str, float] = {}
+        #: By `caller_key`, how proven callers spell it. A halt of one spelling binds them all.
+        self._spellings: dict[str, set[str]] = defaultdict(set)
 
     def take(self, batch: Batch) -> None:
         for group in batch.groups:
+            for name in group.actors.caller[:1]:
+                self._spellings[caller_key(name)].add(name.partition("://")[2])
             if (subject := self._subject_among(group.actors)) is None:
                 continue
             for entry in group.entries():
@@ -91,8 +97,14 @@ class Tripwire:
 
     def count_afresh(self, actor: str, at: float) -> None:
         name = caller_key(actor)
-        self._fresh_from[name] = max(at, self._fresh_from.get(name, 0))
+        floors = self._fresh_under if name.endswith("*") else self._fresh_from
+        floors[name.rstrip("*")] = max(at, floors.get(name.rstrip("*"), 0))
         self._resting_until.pop(name, None)
+
+    def note_halt(self, halt: Halt) -> None:
+        """Its own halts tell it, after a restart, which tasks have been answered for."""
+        if halt.halted_by == self.rule.signature and halt.expires_at:
+            self._resting_until[caller_key(halt.actor)] = halt.expires_at
 
     def trips(self, now: float) -> Iterator[Trip]:
         busy, self._busy = self._busy, set()
@@ -108,7 +120,7 @@ class Tripwire:
                 self._too_many_started if self.rule.measure == STARTED else self._too_many_running
             )
             if found := check(subject, now):
-                yield Trip(self.rule, subject.actor, _target_for(subject), *found)
+                yield Trip(self.rule, subject.actor, self._target_for(subject), *found)
         for subject in [
             each
             for each, keys in self._started.items()
@@ -129,7 +141,9 @@ class Tripwire:
                 )
                 # A rule that only tells does so once a window.
                 rest = (
-                    self.rule.halts_for if self.rule.halts_for and _target_for(subject) else window
+                    self.rule.halts_for
+                    if self.rule.halts_for and self._target_for(subject)
+                    else window
                 )
                 self._resting_until[self._name(subject)] = keys[last][1] + rest
                 return (
@@ -159,8 +173,26 @@ class Tripwire:
                 yield Trip(self.rule, subject.actor, key[2] and TASK + key[2], figures, key)
 
     def _floor(self, subject: Subject) -> float:
-        lifted = (self._fresh_from.get(name, 0) for name in (caller_key(subject.actor), "*"))
-        return max(self._resting_until.get(self._name(subject), 0), *lifted)
+        name = caller_key(subject.actor)
+        under = (at for prefix, at in self._fresh_under.items() if name.startswith(prefix))
+        rest = self._resting_until.get(self._name(subject), 0)
+        return max(rest, self._fresh_from.get(name, 0), *under)
+
+    def _target_for(self, subject: Subject) -> str | None:
+        """A caller may choose a name that, as a halt's target, would mean others too."""
+        name = canonical(subject.actor)
+        is_its_own = (
+            name == subject.actor.casefold()
+            and len(self._spellings.get(caller_key(name), ())) < 2
+            and "*" not in name
+            and name != ANONYMOUS
+            and not name.startswith(ID_SCHEMES)
+        )
+        is_named = subject.actor == self.rule.actor and "*" not in name
+        if subject.is_proven and (is_its_own or is_named):
+            with suppress(InvalidInput):
+                return parse_target(subject.actor)
+        return None
 
     def _name(self, subject: Subject) -> str:
         """A claim that trips the rule must not give the real caller a rest."""
@@ -183,17 +215,3 @@ class Tripwire:
 
 def _began(key: Key) -> float:
     return key[1]
-
-
-def _target_for(subject: Subject) -> str | None:
-    """A caller may choose a name that, as a halt's target, would mean others too."""
-    name = canonical(subject.actor)
-    if (
-        subject.is_proven
-        and "*" not in name
-        and name != ANONYMOUS
-        and not name.startswith(ID_SCHEMES)
-    ):
-        with suppress(InvalidInput):
-            return parse_target(subject.actor)
-    return None

@@ -43,6 +43,9 @@ class Rules:
     def take_order(self, order: Record) -> None:
         """After a lift, its actor is counted afresh."""
         book = self._reader.book
+        if halt := book.issued.get(order.id):
+            for wire in self._wires:
+                wire.note_halt(halt)
         if is_lift(order) and book.lifts.get(str(order.payload.get("halt"))) is order:
             with suppress(InvalidInput):
                 for wire in self._wires:
@@ -159,11 +162,15 @@ class Watcher:
         if rule.halts_for and trip.target:
             reason = f"rule {rule.name}: {trip.actor:.300} {trip.figures}"
             wanted = wanted_halt(
-                trip.target, reason, duration=rule.halts_for, halted_by=f"rule:{rule.name}"
+                trip.target, reason, duration=rule.halts_for, halted_by=rule.signature
             )
             standing = self._workspace.sources.snapshot().halts.naming(wanted.actor, time.time())
             try:
-                if not any(halt.scope == "global" and not halt.exempt for halt in standing):
+                # Another watch with the same rules may have been first.
+                if not any(
+                    halt.reaches_as_far_as(wanted) or halt.halted_by == rule.signature
+                    for halt in standing
+                ):
                     told["halt"] = self._workspace.give(wanted, {}).id
                 told["text"] += ". It is halted"
             except WorkspaceError:
@@ -194,18 +201,22 @@ def replay(workspace: Workspace, rules: list[Rule], since: str | None) -> Iterat
     """What the rules would have done. It gives no order."""
     reader, fed = workspace.reader, Rules(workspace, rules)
     reader.refresh()
+    living = {gate["id"] for gate in read_gates(reader)[0]}
+    log = reader.ledger.rows(Search(kinds=[ACTIVITY], since=since))
+    last_heard = {batch.gate: row.seq for row in log if (batch := verified_batch(reader, row))}
+    ending = {seq: gate for gate, seq in last_heard.items() if gate not in living}
+    living.update(last_heard)
     for row in reader.ledger.rows(Search(kinds=[ACTIVITY, HALT], since=since)):
-        now = parse_time(row.time)
-        trips = fed.trips(
-            now - _LOG_DELAY
-        )  # those that grew too old before this row told of their end
+        now = parse_time(row.time) - _LOG_DELAY
+        trips = fed.trips(now)  # those that grew too old before this row told of their end
         if order := reader.book.orders.get(row.id):
             fed.take_order(order)
         else:
             fed.take_row(row)
-        yield from (_as_replayed(trip, row.time) for trip in trips + fed.trips(now - _LOG_DELAY))
-    live, _ = read_gates(reader)
-    fed.keep_only_gates({gate["id"] for gate in live})
+        yield from (_as_replayed(trip, row.time) for trip in trips + fed.trips(now))
+        if row.seq in ending:  # a gate that was killed never tells of its tasks' end
+            living.remove(ending[row.seq])
+            fed.keep_only_gates(living)
     yield from (_as_replayed(trip, None) for trip in fed.trips(time.time() - _LOG_DELAY))
 
 
