@@ -38,6 +38,7 @@ def test_nothing_moves_under_the_pointer(workspace, serve, effects, visit, devic
         page = visit(**device)
         first = page.locator("#feed button").first
         says(page, "#headline", "Stopped")
+        says(page, "#plot-caption", "refused")
         for _ in range(3):
             first.scroll_into_view_if_needed()
             page.locator("#feed").hover()

@@ -120,6 +120,40 @@ def test_a_repeat_and_a_narrower_halt_with_no_gap(workspace, serve, effects, vis
     assert [outcome(url, effects, as_user(name)) for name in ("ops", "b")] == ["served", "halted"]
 
 
+def test_a_change_keeps_the_terms_and_lifts_nothing_else(workspace, serve, effects, visit):
+    serve(guarded_app(effects))
+    old = workspace.halt(CRAWLER, "why", scope="loops-only", duration="1h", issue_ref="INC")
+    page = visit(workspace)
+    press(page, "Change agent")
+    give_halt(page, "agent://other")
+    says(page, "#outcome", "Halt of agent://other given")
+    assert old in workspace.halts()
+    press(page, f"Change {CRAWLER}")
+    give_halt(page, CRAWLER, exempt="human://ops")
+    says(page, "#outcome", "except human://ops given")
+    (new,) = [halt for halt in workspace.halts() if halt.actor == CRAWLER]
+    assert (new.scope, new.expires_at, new.reason) == (old.scope, old.expires_at, "why")
+    assert workspace.reader.book.orders[new.id].meta["issue_ref"] == "INC"
+    press(page, f"Change {CRAWLER}")
+    workspace.lift(CRAWLER)
+    expect(page.get_by_role("button", name="Halt everyone")).to_be_visible()
+
+
+def test_green_says_whom_it_is_not_about(workspace, serve, effects, visit):
+    serve(guarded_app(effects))
+    workspace.halt("agent://acme/*", exempt_agents=["agent://svc"])
+    page = visit(workspace)
+    says(page, "#headline", "Stopped: agent://acme/* except agent://svc is halted")
+    workspace.halt("agent://acme/one")
+    says(page, "#headline", "2 halts standing, 1 with exemptions")
+    press(page, "Lift agent://acme/*")
+    says(page, "#order-facts", "Still standing after it: the halt of agent://acme/one")
+    press(page, "Cancel")
+    page.evaluate("location.hash = 'actor=agent://crawler'")
+    says(page, "#headline", f"{CRAWLER} is NOT halted")
+    assert page.locator(".good:visible").count() == 0
+
+
 def test_approvals_are_shown(workspace, cli, tmp_path, visit):
     public = cli.json("keys", "new", "--out", tmp_path / "ann")["public_key"]
     cli("keys", "add", public, "--name", "ann", "--role", "operator")

@@ -4,8 +4,9 @@ import re
 import shlex
 
 from support.agent import guarded_app
-from support.clients import as_user, claiming, outcome
+from support.clients import as_user, claiming, outcome, post
 from support.commands import commands, eventually
+from support.ledgers import records
 
 
 def test_a_halt_that_matches_nobody_says_so_first(workspace, serve, effects, cli):
@@ -70,3 +71,16 @@ def test_each_help_has_an_example_that_parses(cli):
         depth = 2 if tuple(words[:2]) in known else 1
         assert tuple(words[: len(path)]) == path
         known[tuple(words[:depth])].make_context("example", words[depth:])
+
+
+def test_the_report_names_a_gate_that_a_halt_may_have_missed(workspace, spawn, cli, tmp_path):
+    server = spawn(TREESHIP_A2A_HOST="far")
+    post(server.url, "touch a")
+    eventually(lambda: records(workspace, "activity.v1"))
+    server.process.kill()
+    old = workspace.halt("*", scope="loops-only")
+    new = workspace.halt("*", replaces=old.id)
+    cli("report", "--out", tmp_path / "report.html")
+    text = (tmp_path / "report.html").read_text()
+    for words in ("so it let A2A tasks go on", "no sign-off: far", f"it (“replaced by {new.id}"):
+        assert words in text

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from treeship_a2a.admin.outcome import Outcome
-from treeship_a2a.core.text import count
+from treeship_a2a.core.text import clip, count
 
-_HALTS_TOLD = 10
+_HALTS_TOLD, _LONGEST_QUOTE = 10, 200
 
 
 def summarise(outcome: Outcome) -> Iterator[str]:
@@ -41,10 +41,13 @@ def summarise(outcome: Outcome) -> Iterator[str]:
 
 
 def _story_of(halt: dict[str, Any], outcome: Outcome) -> Iterator[str]:
-    whom = "everyone" if halt["actor"] == "*" else halt["actor"]
-    exempt = f" except {', '.join(halt['exempt'])}" * bool(halt["exempt"])
-    why = f"The reason given was “{halt['reason']}”." if halt["reason"] else "No reason was given."
-    yield f"At {_time(halt['timestamp'])}, {_person(halt)} halted {whom}{exempt}. {why}"
+    whom = "everyone" if halt["actor"] == "*" else _brief(halt["actor"])
+    whom += f" except {_brief(', '.join(halt['exempt']))}" * bool(halt["exempt"])
+    yield f"At {_time(halt['timestamp'])}, {_person(halt)} halted {whom}."
+    if halt["scope"] != "global":
+        yield f"Its scope was {halt['scope']}, so it let A2A tasks go on."
+    reason = halt["reason"]
+    yield f"The reason given was “{_brief(reason)}”." if reason else "No reason was given."
     activity = outcome["activity"]
     if before := activity["before_halts"].get(halt["id"]):
         tasks = count(before, "task")
@@ -57,6 +60,16 @@ def _story_of(halt: dict[str, Any], outcome: Outcome) -> Iterator[str]:
         yield f"{gates} had applied it within {slowest:.2f} s, and in that time {late} began."
     else:
         yield "No gate logged how soon it applied it."
+    heard = {each["gate"] for each in delays if each["seconds"] is not None}
+    if silent := [
+        gate["host"]
+        for gate in activity["gates"]
+        if gate["gate"] not in heard
+        and not gate["signed_off"]
+        and gate["until"] < halt["timestamp"]
+    ]:
+        gates, hosts = count(len(silent), "gate"), _brief(", ".join(sorted({*silent})))
+        yield f"It is NOT KNOWN to have reached {gates} with no log since and no sign-off: {hosts}."
     refused = halt["refusals"] - halt["stopped"] - halt["not_stopped"]
     stopped = count(halt["stopped"], "running task")
     yield f"It stopped {stopped}, and refused {count(refused, 'request')}."
@@ -69,7 +82,8 @@ def _end_of(halt: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
     for lift in timeline:
         if lift["event"] == "lift" and lift.get("halt") == halt["id"] and lift.get("honoured"):
             override = ", by the root's override of its approvals" * lift["override"]
-            return f"At {_time(lift['timestamp'])}, {_person(lift)} lifted it{override}."
+            why = f" (“{_brief(lift['reason'])}”)" if lift["reason"] else ""
+            return f"At {_time(lift['timestamp'])}, {_person(lift)} lifted it{override}{why}."
     if halt["expires_at"]:
         expiry = _time(halt["expires_at"])
         return f"It was not lifted in this evidence, and was set to expire at {expiry}."
@@ -78,6 +92,10 @@ def _end_of(halt: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
 
 def _person(event: dict[str, Any]) -> str:
     return f"{event['by'] or 'someone'} (with the key “{event['key_name']}”)"
+
+
+def _brief(text: object) -> str:
+    return clip(str(text), _LONGEST_QUOTE) + "…" * (len(str(text)) > _LONGEST_QUOTE)
 
 
 def _time(text: str) -> str:

@@ -69,14 +69,16 @@ def _doubt(status: Report, unconfirmed: int) -> str | None:
 def _who(status: Report) -> str:
     halts = status["halts"]
     everyone = [each for each in halts if each["actor"] == EVERYONE and each["scope"] == "global"]
-    if everyone:
-        exempt = sorted(set.intersection(*(set(each["exempt"]) for each in everyone)))
+    is_alone = len(halts) == 1 and halts[0]["scope"] == "global"
+    if named := halts if is_alone else everyone:
+        exempt = sorted(set.intersection(*(set(each["exempt"]) for each in named)))
         names = ", ".join(exempt[:3]) + f" and {len(exempt) - 3} more" * (len(exempt) > 3)
-        return f"everyone{f' except {names}' * bool(exempt)} is halted"
-    if len(halts) == 1 and halts[0]["scope"] == "global":
-        return f"{halts[0]['actor']:.120} is halted"
+        whom = "everyone" if everyone else f"{named[0]['actor']:.120}"
+        return f"{whom}{f' except {names}' * bool(exempt)} is halted"
     if halts:
-        return f"{count(len(halts), 'halt')} standing"
+        partial = sum(bool(each["exempt"]) or each["scope"] != "global" for each in halts)
+        limits = f", {partial} with exemptions or a narrow scope" * bool(partial)
+        return f"{count(len(halts), 'halt')} standing{limits}"
     return "no halt is known" if status["outage"] else "nothing is halted"
 
 

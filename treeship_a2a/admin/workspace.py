@@ -156,6 +156,8 @@ class Workspace:
             return self.give(wanted, links, demerzel=demerzel, timeout=timeout)
         old = self._halt_with_id(replaces)
         liftable(self.reader.book, self.writer.signing_key("lift").id, [old], override=False)
+        earlier = self.reader.book.orders.get(old.id)
+        links = {name: links[name] or (earlier and earlier.meta.get(name)) for name in links}
         # In this order, so that there is no moment with neither.
         halt = self.give(wanted, links, demerzel=demerzel, may_repeat=True)
         self.lift(old.id, f"replaced by {halt.id}", lifted_by=halted_by, timeout=timeout)

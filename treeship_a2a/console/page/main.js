@@ -22,8 +22,9 @@ function followAddress() {
   }
   const place = Object.fromEntries([...terms].filter(([name]) => ["actor", "stage", "halt"].includes(name)));
   const isAnother = place.actor !== state.place.actor;
-  update({ place, before: null, ...(isAnother && { running: null, ran: null, ranLimit: 50, history: null }) });
-  if (isAnother && !state.replacing) $("actor").value = place.actor ?? "";
+  if (isAnother && state.replacing) $("halt-form").reset();
+  update({ place, before: null, ...(isAnother && { running: null, ran: null, ranLimit: 50, history: null, replacing: null }) });
+  if (isAnother) $("actor").value = place.actor ?? "";
   if (isAnother) scrollTo(0, 0);
   if (may("view")) loadDetails();
 }

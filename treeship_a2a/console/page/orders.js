@@ -3,7 +3,7 @@
 import { $, SECOND_TAP, element, folded, setText } from "./dom.js";
 import { loadDetails, post } from "./server.js";
 import { may, onChange, state, update } from "./state.js";
-import { covers, nameOf, plural, survivorOf, termsOf, timeOf, whom } from "./words.js";
+import { covers, nameOf, overlaps, plural, survivorOf, termsOf, timeOf, whom } from "./words.js";
 
 const dialog = $("order-dialog");
 let proposal = null;
@@ -36,14 +36,18 @@ const describe = (halt) => `the halt of ${whom(halt)}, given ${termsOf(halt)}${h
 
 export async function proposeHalt(terms, { asksReason = false } = {}) {
   const replaced = standing().find((halt) => halt.halt === terms.replaces);
+  const end = terms.expires_at ? `until ${timeOf(terms.expires_at)}` : terms.actor.startsWith("task://") ? "for a day" : "until it is lifted";
   const facts = [
-    `It lasts ${terms.duration ? `for ${terms.duration}` : terms.actor.startsWith("task://") ? "for a day" : "until it is lifted"}.`,
+    `It lasts ${terms.duration ? `for ${terms.duration}` : end}.`,
+    replaced && replaced.scope !== "global" && `It stops ${replaced.scope.replaceAll("-", " ")}.`,
     terms.approvals > 1 && `Lifting it takes ${terms.approvals} different keys.`,
     replaced && `Once it stands, this is lifted: ${describe(replaced)}.`,
     ...standing().filter((halt) => halt !== replaced && covers(halt, terms.actor)).map((halt) => `Already covered by ${describe(halt)}.`),
   ];
-  const title = `Halt ${whom({ actor: terms.actor, exempt: terms.exempt_agents })}?`;
-  const asked = { verb: "halt", terms, title, action: "Give the halt", asksReason, isForEveryone: terms.actor === "*" };
+  const target = whom({ actor: terms.actor, exempt: terms.exempt_agents });
+  const title = `Halt ${target}${replaced ? `, and LIFT the halt of ${whom(replaced)}` : ""}?`;
+  const action = replaced ? "Give the halt and lift the old one" : "Give the halt";
+  const asked = { verb: "halt", terms, title, action, asksReason, isForEveryone: terms.actor === "*" };
   propose({ ...asked, facts: [may("view") && "Finding out what it would hit…", ...facts] });
   if (!may("view")) return;
   const shown = proposal;
@@ -63,7 +67,7 @@ function preview({ notice, not_known: notKnown, total, callers, services }) {
 }
 
 export function proposeLift(halt) {
-  const others = standing().filter((other) => other.halt !== halt.halt && (covers(other, halt.actor) || halt.actor === "*"));
+  const others = standing().filter((other) => other.halt !== halt.halt && overlaps(other, halt.actor));
   const missing = halt.approvals - halt.approved_by.length - 1;
   const facts = [
     `This ends only ${describe(halt)}.`,
@@ -81,18 +85,29 @@ export function startReplacing(halt) {
   $("actor").value = halt.actor;
   $("exempt").value = halt.exempt.join(", ");
   $("approvals").value = halt.approvals;
+  $("reason").value = halt.reason ?? "";
   update({ replacing: halt.halt });
   $("exempt").focus();
 }
 
-function proposeFromForm(actor) {
+const beingReplaced = () => standing().find((halt) => halt.halt === state.replacing);
+
+function proposeFromForm(typed) {
+  const [actor, duration, old] = [typed.trim(), $("duration").value || null, beingReplaced()];
+  // A halt of someone else is a new halt, and must not lift the one that was being changed.
+  const kept = old && overlaps(old, actor) && {
+    replaces: old.halt,
+    scope: old.scope,
+    expires_at: duration ? null : old.expires_at,
+    caller: actor === old.actor ? old.caller : null,
+  };
   proposeHalt({
-    actor: actor.trim(),
+    actor,
+    duration,
     reason: $("reason").value || null,
-    duration: $("duration").value || null,
     exempt_agents: $("exempt").value.split(/[\s,]+/).filter(Boolean),
     approvals: Number($("approvals").value) || 1,
-    replaces: state.replacing,
+    ...kept,
   });
 }
 
@@ -124,7 +139,7 @@ function clearForm() {
 // Drawn from the live status, so that it never says what is no longer true.
 function outcomeOf({ verb, isSending, error, result, after }) {
   if (isSending) return ["", `Sending the ${verb}…`];
-  if (error?.status === 409) return ["warn", "Nothing was changed.", error.message];
+  if (error?.status === 409 && (verb === "lift" || error.message.includes(" is already halted by "))) return ["warn", "Nothing was changed.", error.message];
   if (error?.isDefinite) return ["bad", `The ${verb} was NOT given.`, error.message];
   if (error) return ["bad", `It is NOT KNOWN whether the ${verb} was given.`, error.message, "Give it again, which is safe, or use the command."];
   if (verb === "lift") {
@@ -156,9 +171,11 @@ onChange(() => {
   card.hidden = !state.order;
   card.className = `card ${tone}`;
   if (card.textContent !== drawn.textContent) card.replaceChildren(drawn);
-  setText($("halt-title"), state.replacing ? "Replace the halt, with no gap" : "Give a halt");
-  $("keep-halt").hidden = !state.replacing;
-  $("halt-all").hidden = Boolean(state.replacing);
+  const old = beingReplaced();
+  setText($("halt-title"), old ? `Replace the halt of ${nameOf(old.actor)}, with no gap` : "Give a halt");
+  setText($("duration").options[0], old?.expires_at ? "as before" : "when lifted");
+  $("keep-halt").hidden = !old;
+  $("halt-all").hidden = Boolean(old);
   $("halt-actor").disabled = $("halt-all").disabled = !may("halt");
   if (!state.me) {
     dialog.close();

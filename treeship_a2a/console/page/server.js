@@ -92,9 +92,11 @@ async function readEvents(signedOut) {
 }
 
 async function pollDetails(signedOut) {
-  while (!signedOut.aborted) {
+  for (let round = 1; !signedOut.aborted; round++) {
     await pause(POLL);
-    if (may("view") && !document.hidden) await loadDetails();
+    if (!may("view") || document.hidden) continue;
+    await loadDetails();
+    if (round % 5 === 0) load("ran"); // it reads a day of the log
   }
 }
 

@@ -3,7 +3,7 @@
 import { $, actorLink, button, drawList, element, folded, row, setText, tag } from "./dom.js";
 import { proposeLift, startReplacing } from "./orders.js";
 import { may, onChange, state } from "./state.js";
-import { covers, nameOf, plural, survivorOf, termsOf, visible } from "./words.js";
+import { covers, nameOf, overlaps, plural, survivorOf, termsOf, visible } from "./words.js";
 
 const ROWS_SHOWN = 200;
 const TONES = { clear: "calm", stopped: "good", "not stopped": "bad", "not known": "warn" };
@@ -11,7 +11,11 @@ const TONES = { clear: "calm", stopped: "good", "not stopped": "bad", "not known
 function verdict() {
   if (!state.isConnected) return { state: "not known", text: "NOT KNOWN: the console cannot be reached." };
   if (!may("view")) return { state: "not known", text: "This token may not see what is halted." };
-  return state.status?.verdict ?? { text: "Reading the halts…" };
+  if (!state.status) return { text: "Reading the halts…" };
+  const [{ actor }, { verdict: ofAll, halts }] = [state.place, state.status];
+  if (!actor || ofAll.state !== "stopped" || halts.some((halt) => covers(halt, actor))) return ofAll;
+  // Green above an actor's name would be read as about that actor.
+  return { state: "clear", text: `${nameOf(actor)} is NOT halted. ${plural(halts.length, "other halt stands", "other halts stand")}.` };
 }
 
 const current = (id) => state.status.halts.find((halt) => halt.halt === id);
@@ -73,7 +77,8 @@ onChange(() => {
   setText($("headline"), text);
   drawList($("survivors"), lines(survivors.slice(0, 5).map(survivorOf)), lineRow);
   drawList($("warnings"), lines(warnings), lineRow);
-  const shown = halts.filter((halt) => !state.place.actor || covers(halt, state.place.actor)).toReversed();
+  const cited = new Set(state.refusals.receipts?.map((receipt) => receipt.halt?.halt));
+  const shown = halts.filter((halt) => !state.place.actor || overlaps(halt, state.place.actor) || cited.has(halt.halt)).toReversed();
   const rights = state.me?.usable_rights;
   drawList($("halts"), limited(shown.map((halt) => ({ ...halt, key: halt.halt, toEnd: toEnd[halt.halt], rights }))), orMore(haltRow));
   const facts = [...vanished.map((gate) => gateFacts(gate, true)), ...gates.map((gate) => gateFacts(gate, false))];

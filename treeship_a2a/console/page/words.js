@@ -38,3 +38,5 @@ export function covers(halt, actor) {
   const isNamed = wide === "*" || wide === narrow || (wide.endsWith("/*") && narrow.startsWith(wide.slice(0, -1)));
   return isNamed && !halt.exempt.includes(actor);
 }
+
+export const overlaps = (halt, actor) => covers(halt, actor) || covers({ actor, exempt: [] }, halt.actor);
