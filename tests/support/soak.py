@@ -13,6 +13,7 @@ from collections import Counter
 from contextlib import ExitStack, closing, contextmanager, suppress
 from math import inf
 from pathlib import Path
+from types import SimpleNamespace
 from uuid import uuid4
 
 import httpx
@@ -23,20 +24,41 @@ from starlette.routing import Route
 
 from support.agent import Worker, echo, make_handler, make_routes
 from support.clients import claiming, http, post, rpc_body
-from support.commands import eventually
+from support.commands import eventually, run
 from support.ledgers import audit, back_up, overwrite_ledger, refusals
-from support.servers import serve_in_process
+from support.servers import proxy_to, serve_in_process
 from support.traces import keep_marking, length
+from support.watching import watching
 from treeship_a2a import HaltMiddleware, TreeshipError, Workspace
 from treeship_a2a.admin.status import give_halt
 
 ACTORS = [f"agent://soak/{number}" for number in range(3)]
 STANDING = "agent://standing"
 NOT_GIVEN, AFTER_CONFIRMATION = "halts that could not be given", "effects after a confirmation"
+HARMED = "other actors' tasks harmed"
+RULE = '[[rule]]\nname = "busy"\nactor = "agent://*"\nstarted = 100\nwindow = "1m"\n'
 MUST_BE_ZERO = (
     *("admitted inside a halt", "receipts not stored", "chain faults"),
-    *(NOT_GIVEN, AFTER_CONFIRMATION),
+    *(NOT_GIVEN, AFTER_CONFIRMATION, HARMED),
 )
+
+
+def work_on(trace):
+    """In this thread and in a shell, until someone creates the trace's `.done`."""
+    done = trace.with_suffix(".done")
+    loop = 'while [ ! -e "$2" ] && kill -0 $PPID; do printf s >> "$1"; sleep 0.05; done'
+    with subprocess.Popen(["sh", "-c", loop, "sh", trace, done]):
+        keep_marking(trace, SimpleNamespace(is_set=done.exists))
+
+
+def goes_on(trace):
+    """Whether both the thread and the shell do."""
+    before = length(trace)
+    for _ in range(100):
+        if {*trace.read_text()[before:]} == {"s", "x"}:
+            return True
+        time.sleep(0.05)
+    return False
 
 
 class Replier(Worker):
@@ -46,7 +68,7 @@ class Replier(Worker):
         name = context.get_user_input()
         if name.startswith("long "):
             await event_queue.enqueue_event(new_task_from_user_message(context.message))
-            await asyncio.to_thread(keep_marking, self.effects / name)
+            await asyncio.to_thread(work_on, self.effects / name)
         self.mark(name)
         await event_queue.enqueue_event(new_text_message("done"))
 
@@ -64,7 +86,8 @@ def make_app():
     effects = os.environ["EFFECTS"]
     routes = make_routes(make_handler(effects, Replier(effects)))
     app = Starlette(routes=[Route("/clock", step_clock, methods=["POST"]), *routes])
-    app.add_middleware(HaltMiddleware)
+    if not os.environ.get("UNGUARDED"):
+        app.add_middleware(HaltMiddleware)
     return app
 
 
@@ -75,10 +98,18 @@ class Soak:
         self.workspace, self.effects, self.random = workspace, Path(effects), random.Random(seed)
         self.exits, self.done = ExitStack(), threading.Event()
         self.workers = [self.start_worker() for _ in range(workers)]
+        at = "--workspace", workspace.path
+        self.proxy = self.exits.enter_context(
+            proxy_to(Soak.start_worker(self, UNGUARDED=1).url, *at)
+        )
+        (rules := self.effects.with_name("soak.toml")).write_text(RULE)
+        self.watch = self.exits.enter_context(watching(rules, *at))
+        #: The ids of the receipts that were in the ledger when it was pruned.
+        self.stored = set()
         #: (target, when `halt` returned, when `lift` was called)
         self.halted = []
         self.admitted, self.handed_out, self.answers = [], set(), Counter()
-        self.stops = Counter(dict.fromkeys([NOT_GIVEN, AFTER_CONFIRMATION], 0))
+        self.stops = Counter(dict.fromkeys([NOT_GIVEN, AFTER_CONFIRMATION, HARMED], 0))
 
     def start_worker(self, **env):
         options = {"factory": "support.soak:make_app", "stderr": subprocess.DEVNULL}
@@ -86,6 +117,22 @@ class Soak:
 
     def faults(self):
         return [self.kill_a_worker, self.fill_the_disk, self.lock_the_ledger, self.step_the_clock]
+
+    def prune(self):
+        at, archive = ("--workspace", self.workspace.path), self.workspace.path / "archive"
+        assert run("session", "start", *at).returncode == 0
+        self.stored.update(each.id for each in refusals(self.workspace))
+        done = run("session", "prune", "--older-than", "0s", "--archive", archive, *at)
+        assert done.returncode == 0, done.stderr
+
+    def stop_one_of_two(self):
+        _, bystanders = self.start_long_work()
+        self.stop_long_work(*self.start_long_work())
+        for trace in filter(Path.exists, bystanders):
+            self.stops["other actors' tasks beside a halt"] += 1
+            self.stops[HARMED] += not goes_on(trace)
+        for trace in bystanders:
+            trace.with_suffix(".done").touch()
 
     def start_long_work(self):
         """A thread on each worker that admits it. Returns their actor and their traces."""
@@ -118,7 +165,7 @@ class Soak:
         began, text = time.monotonic(), ""
         with suppress(httpx.TransportError):
             url, headers = (
-                chance.choice(self.workers).url,
+                chance.choice([*self.workers, self.proxy]).url,
                 {"A2A-Version": "1.0", **claiming(actor)},
             )
             text = http.post(url + path, json=body, headers=headers).text
@@ -197,7 +244,8 @@ class Soak:
         )
 
     def memory(self):
-        return psutil.Process(self.workers[0].process.pid).memory_info().rss
+        worker = psutil.Process(self.workers[0].process.pid)
+        return worker.memory_info().rss, worker.num_threads(), worker.num_fds()
 
     def run(self, rounds, steady_rounds):
         old_copy = self.back_up()
@@ -209,11 +257,12 @@ class Soak:
                 with self.halt_of(self.random.choice(ACTORS)):
                     fault()
                     self.let_traffic_pass()
-                self.stop_long_work(*self.start_long_work())
+                self.stop_one_of_two()
                 for _ in range(5):
                     with self.halt_of(self.random.choice([*ACTORS, "*"])):
                         self.let_traffic_pass(20)
                     self.let_traffic_pass(20)
+            self.prune()
             memory.append(self.memory())
         # A gate keeps every order by design, so growth from anything else shows only without them.
         with self.halt_of(ACTORS[0]):
@@ -223,9 +272,11 @@ class Soak:
                     self.let_traffic_pass(500)
                 steady_memory.append(self.memory())
         handed_out = set(self.handed_out)
+        self.stored.update(each.id for each in refusals(self.workspace))
         counts = {
+            "halts that watch told": len(self.watch.told("halt")),
             "receipts handed out": len(handed_out),
-            "receipts not stored": len(handed_out - {each.id for each in refusals(self.workspace)}),
+            "receipts not stored": len(handed_out - self.stored),
             "chain faults": int(not audit(self.workspace)["ok"]),
             "loss reported": self.lose_the_ledger(old_copy),
         }
