@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from stage import free_port
 from support.agent import guarded_app
-from support.commands import ROOT, commands
+from support.commands import ROOT, commands, environment
 
 import treeship_a2a
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -46,15 +48,36 @@ def test_examples_are_well_formed(page):
             assert known[tuple(words[:depth])].make_context("example", words[depth:])
 
 
-@pytest.mark.parametrize("name", ["runbook.md", "tools.md", "sources.md"])
+@pytest.mark.parametrize(
+    "name", ["runbook.md", "tools.md", "sources.md", "halts.md", "activity.md"]
+)
 def test_the_commands_of_a_page_run_in_order(workspace, serve, effects, name):
     serve(guarded_app(effects))
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     script = "".join(blocks(ROOT / "docs" / name, "sh"))
     done = subprocess.run(
-        ["sh", "-ec", script], env={**os.environ, "PATH": path}, capture_output=True, check=False
+        ["sh", "-ec", script], env={**os.environ, "PATH": PATH}, capture_output=True, check=False
     )
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_the_tutorial(home):
+    _install, *steps = blocks(ROOT / "docs" / "tutorial.md", "sh")
+    script = "".join(steps).replace("8000", str(port := free_port()))
+    # A busy machine needs longer than a reader's pauses.
+    script = script.replace("sleep 5", f"until (: </dev/tcp/127.0.0.1/{port}); do sleep 0.2; done")
+    script = script.replace("sleep 3", "until [ $(wc -l <~/fetched) -gt 5 ]; do sleep 0.2; done")
+    done = subprocess.run(
+        ["bash", "-ec", f"trap 'kill $(jobs -p) || :' EXIT\n{script}"],
+        env=environment(PATH=PATH, TMPDIR=home),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    before, after = re.findall(r"^(\d+) .*/fetched$", done.stdout, re.MULTILINE)
+    counts = [done.stdout.count(text) for text in ("done: fetch page", "(do not retry)")]
+    assert (before, counts, "verified: package" in done.stdout) == (after, [3, 2], True)
 
 
 def test_the_reference_is_complete():
