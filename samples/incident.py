@@ -41,7 +41,7 @@ async def main(url: str, root_key: str) -> None:
         else:
             raise SystemExit("the halt did not hold")
 
-        operator("halt", "--lift", CRAWLER)
+        operator("lift", CRAWLER)
         print("\nserved again:", await ask(client, "fetch page 2", naming_itself))
     operator("verify")
 
