@@ -1,13 +1,20 @@
 """What the app or another task also relies on outlives the task that a halt stops."""
 
 import asyncio
+import queue
+import socket
+import threading
+import time
+from concurrent.futures import Executor
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
+import pytest
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from support.commands import eventually
 from support.kinds_of_work import async_steps
-from support.traces import app_doing, assert_grows, assert_still, halt, mark, start
+from support.traces import app_doing, assert_grows, assert_still, halt, length, mark, start
 
 
 def test_a_call_that_another_task_waits_for_too_is_finished(workspace, serve, effects):
@@ -53,7 +60,12 @@ def test_the_apps_scheduler_runs_on_though_a_halted_task_gave_it_a_job(workspace
     assert_grows(effects / "beat")
 
 
-def test_the_apps_task_group_outlives_a_halted_tasks_job(workspace, serve, effects, monkeypatch):
+@pytest.mark.parametrize("how", ["start_soon", "start", "create_task"])
+def test_the_apps_task_group_outlives_a_halted_tasks_job(
+    workspace, serve, effects, monkeypatch, how
+):
+    if not hasattr(anyio.abc.TaskGroup, how):
+        how = "start_soon"  # an older anyio
     monkeypatch.setenv("EFFECTS", str(effects))
     groups = []
 
@@ -64,8 +76,17 @@ def test_the_apps_task_group_outlives_a_halted_tasks_job(workspace, serve, effec
             yield
             group.cancel_scope.cancel()
 
+    async def job(name, task_status=anyio.TASK_STATUS_IGNORED):
+        task_status.started()
+        await async_steps(name)
+
     async def work(name):
-        groups[0].start_soon(async_steps, name)
+        if how == "start":
+            await groups[0].start(job, name)
+        elif how == "create_task":
+            groups[0].create_task(job(name))
+        else:
+            groups[0].start_soon(job, name)
         await asyncio.sleep(600)
 
     app = app_doing(effects, work)
@@ -77,3 +98,68 @@ def test_the_apps_task_group_outlives_a_halted_tasks_job(workspace, serve, effec
     assert halt(workspace, "ann")["confirmed"]
     assert_still(effects / "ann")
     assert_grows(effects / "bob")
+
+
+def test_a_job_that_another_task_waits_for_too_is_finished(workspace, serve, effects):
+    calls, may_end = [], threading.Event()
+
+    def load():
+        may_end.wait(30)
+        mark(effects / "loaded")
+
+    async def work(name):
+        calls[:] = calls or [asyncio.create_task(asyncio.to_thread(load))]
+        mark(effects / name)
+        await asyncio.shield(calls[0])
+        mark(effects / f"{name}.done")
+
+    url = serve(app_doing(effects, work))
+    for name in ("ann", "bob"):
+        start(url, "do", name)
+        eventually((effects / name).exists)
+    assert halt(workspace, "ann")["confirmed"]
+    may_end.set()
+    eventually((effects / "bob.done").exists, 5)
+    assert not (effects / "ann.done").exists()
+
+
+def test_the_apps_connection_outlives_a_halted_task_that_was_using_it(workspace, serve, effects):
+    ours, far = socket.socketpair()
+
+    def ask(name):
+        ours.sendall(name.encode())
+        answer = ours.recv(9)
+        (effects / name).write_bytes(answer)
+
+    with ours, far:
+        url = serve(app_doing(effects, partial(asyncio.to_thread, ask)))
+        start(url, "do", "ann")
+        assert far.recv(9) == b"ann"
+        assert not halt(workspace, "ann", timeout=0.5)["confirmed"]
+        far.sendall(b"for ann")
+        assert halt(workspace, "human://ann")["confirmed"]
+        start(url, "do", "bob")
+        assert far.recv(9) == b"bob"
+        far.sendall(b"for bob")
+        eventually(lambda: length(effects / "bob"))
+    assert ((effects / "bob").read_text(), (effects / "ann").exists()) == ("for bob", False)
+
+
+def test_blocked_writers_keep_their_turns_and_submit_its_keywords(workspace, serve, effects):
+    class Inline(Executor):
+        def submit(self, *, job):
+            return job()
+
+    def run(name):
+        jobs = queue.Queue(1)
+        jobs.put(0)
+        for number in range(1, 5):
+            threading.Thread(target=jobs.put, args=[number]).start()
+            eventually(lambda waiting=number: len(jobs.not_full._waiters) == waiting)
+            time.sleep(0.13)
+        taken = Inline().submit(job=lambda: [jobs.get() for _ in range(5)])
+        (effects / name).write_text(str(taken))
+
+    start(serve(app_doing(effects, partial(asyncio.to_thread, run))), "do", "ann")
+    eventually(lambda: length(effects / "ann"), 10)
+    assert (effects / "ann").read_text() == "[0, 1, 2, 3, 4]"

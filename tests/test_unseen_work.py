@@ -10,9 +10,11 @@ import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from os import system
 
+import anyio
 import pytest
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -235,6 +237,47 @@ def test_a_timer_that_a_finished_task_set_is_fenced(workspace, serve, effects):
     assert halt(workspace, "ann")["confirmed"]
     eventually((effects / "bob").exists)
     assert not (effects / "ann").exists()
+
+
+@pytest.mark.parametrize("pace", ["call_at", "asyncio.timeout", "move_on_after"])
+def test_a_finished_task_that_paces_itself_is_stopped(workspace, serve, effects, pace):
+    never, kept = asyncio.Event(), []
+
+    def tick(name):
+        mark(effects / name)
+        loop = asyncio.get_running_loop()
+        loop.call_at(loop.time() + 0.05, tick, name)
+
+    async def poll(name):
+        while True:
+            if pace == "move_on_after":
+                with anyio.move_on_after(0.05):
+                    await never.wait()
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(0.05):
+                        await never.wait()
+            mark(effects / name)
+
+    async def work(name):
+        kept.append(tick(name) if pace == "call_at" else asyncio.create_task(poll(name)))
+
+    post(serve(app_doing(effects, work), loop="asyncio"), "do ann", as_user("ann"))
+    assert_grows(effects / "ann")
+    assert halt(workspace, "ann")["confirmed"]
+    assert_still(effects / "ann")
+
+
+def test_only_living_processes_are_listed(workspace, serve, effects):
+    def run(name):
+        for _ in range(6):
+            subprocess.run(["true"], check=True)
+        keep_marking(effects / name)
+
+    start(serve(app_doing(effects, partial(asyncio.to_thread, run))), "do", "ann")
+    assert_grows(effects / "ann")
+    assert [task["processes"] for task in workspace.tasks()["tasks"]] == [0]
+    assert halt(workspace, "ann")["confirmed"]
 
 
 def test_what_is_wrapped_can_still_be_copied(workspace, serve, effects):

@@ -88,7 +88,7 @@ def list_halts(workspace: Workspace, *, tidy: bool = True) -> dict[str, Any]:
 
 
 def _advice(cause: object) -> str:
-    return f"Gates that cannot read them either refuse all work. Mend this first: {cause}"
+    return f"A gate with the same problem refuses new work, but others may serve. Mend: {cause}"
 
 
 def _note(workspace: Workspace, halt: Halt) -> str | None:

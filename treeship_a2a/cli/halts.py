@@ -289,6 +289,4 @@ def _list(invocation: Invocation) -> None:
 
 def _fail_on_outage(invocation: Invocation, listing: Report) -> None:
     if listing["outage"]:
-        invocation.fail(
-            f"the list may be short, and gates refuse work: {listing['outage']}", FAILED
-        )
+        invocation.fail(f"the list may be short: {listing['outage']}", FAILED)

@@ -45,13 +45,16 @@ def install() -> None:
     for loop in loop_classes():
         patch(loop, "create_task", _following)
     follow_timers()
-    patch(anyio_backend.TaskGroup, "start_soon", _sparing_the_group)
+    for name in ("start_soon", "start"):
+        patch(anyio_backend.TaskGroup, name, _sparing_the_group)
+    patch(anyio_backend.TaskGroup, "create_task", _sparing_the_group_of_a_coroutine)
 
 
 def follow_timers() -> None:
     """Call this before the app starts up, which may be when it sets its own."""
     for loop in loop_classes():
         patch(loop, "call_later", _freeing_timers)
+    patch(asyncio.BaseEventLoop, "call_at", _noting_timers)  # uvloop's goes through `call_later`
 
 
 def start_for(hold: Hold, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
@@ -111,6 +114,16 @@ def _freeing_timers(call_later: Any) -> Any:
     return freeing
 
 
+def _noting_timers(call_at: Any) -> Any:
+    def noting(loop: Any, when: float, callback: Any, *arguments: Any, **keywords: Any) -> Any:
+        timer = call_at(loop, when, callback, *arguments, **keywords)
+        if (hold := holding.get()) and origins.is_app_code(callback):
+            hold.owner.note_timer(timer, when - loop.time())
+        return timer
+
+    return noting
+
+
 def _is_shared_chain(callback: Any) -> bool:
     """A library's chain of timers, as a scheduler's, keeps the context of whoever last woke it."""
     hold = holding.get()
@@ -130,16 +143,29 @@ def _sparing_the_group(start_soon: Any) -> Any:
             return start_soon(group, func, *arguments, **keywords)
 
         @wraps(func)
-        async def run(*given: Any) -> Any:
-            try:
-                return await func(*given)
-            except asyncio.CancelledError:
-                if not hold.owner.stopped_at:
-                    raise
+        async def run(*given: Any, **named: Any) -> Any:
+            return await _ending_quietly(hold, func(*given, **named))
 
         return start_soon(group, run, *arguments, **keywords)
 
     return sparing
+
+
+def _sparing_the_group_of_a_coroutine(create_task: Any) -> Any:
+    def sparing(group: Any, coro: Any, **keywords: Any) -> Any:
+        if (hold := holding.get()) and origins.is_started_by_app():
+            coro = _ending_quietly(hold, coro)
+        return create_task(group, coro, **keywords)
+
+    return sparing
+
+
+async def _ending_quietly(hold: Hold, coroutine: Any) -> Any:
+    try:
+        return await coroutine
+    except asyncio.CancelledError:
+        if not hold.owner.stopped_at:
+            raise
 
 
 def _hold_for(coroutine: Any) -> Hold | None:

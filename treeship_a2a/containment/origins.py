@@ -14,9 +14,12 @@ from contextlib import suppress
 from contextvars import Context
 from functools import cache, lru_cache, partial
 from inspect import CO_VARARGS
-from itertools import pairwise
-from types import CodeType, FrameType, ModuleType
+from itertools import pairwise, takewhile
+from math import inf
+from types import CodeType, FrameType, MethodType, ModuleType
 from typing import Any
+
+import anyio
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ASYNCIO = os.path.dirname(asyncio.__file__) + os.sep
@@ -185,8 +188,26 @@ def is_idle(unit: object) -> bool:
             called.co_qualname in _IDLE_IN
             and (caller is codes[0] or is_app_file(caller.co_filename))
             for caller, called in pairwise(codes)
-        )
+        ) and not _has_time_limit(unit)
     return any(frame.f_code.co_qualname == "Queue.get" for frame in _stack_of(unit))
+
+
+def _has_time_limit(task: "asyncio.Task[Any]") -> bool:
+    """Whether the app's code waits inside a timeout. A coroutine holds the `__exit__` of each."""
+    steps = (each for each in awaiting(task) if is_app_code(each))
+    blocks = (each.__self__ for each in gc.get_referents(*steps) if type(each) is MethodType)
+    return any(
+        (isinstance(block, asyncio.Timeout) and block.when() is not None)
+        or (isinstance(block, anyio.CancelScope) and block.deadline < inf)
+        for block in blocks
+    )
+
+
+def is_in_library(frame: FrameType | None) -> bool:
+    """Whether installed code lies between this frame and the app's."""
+    files = (each.f_code.co_filename for each in frames_of_work(frame))
+    inner = takewhile(lambda file: not is_app_file(file), files)
+    return any(part in file for file in inner if not file.startswith(_OURS) for part in _INSTALLED)
 
 
 def is_parked(thread: object) -> bool:

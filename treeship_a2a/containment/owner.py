@@ -43,7 +43,7 @@ class Hold:
     #: Whether a service started it.
     is_services = False
     #: Whether another conversation has used it, which makes it the process's for good.
-    is_shared = False
+    is_shared = is_awaited_by_another = False
     #: Whether it waits for an answer that its stop needs, and should not be cancelled just yet.
     is_listening = False
     #: When the stop was last raised in it.
@@ -54,7 +54,7 @@ class Hold:
     def __init__(self, owner: "Owner", kind: str, name: str, *, is_library: bool = False) -> None:
         self.owner, self.kind, self.name, self.is_library = owner, kind, name, is_library
         self.is_claimed = not is_library
-        self.starter = current_hold() if is_library else None
+        self.starter = current_hold() if is_library or kind == POOL_WORK else None
         #: Work that runs in a copy of this one's context, by its asyncio task or thread id.
         self.stand_ins: dict[object, Hold] = {}
 
@@ -76,7 +76,11 @@ class Hold:
 
     def is_owned(self) -> bool:
         if self.owner.stopped_at and self.kind == ASYNCIO_TASK and self.unit:
-            self.is_shared |= _is_awaited_by_another(self.unit, self.owner)
+            self.is_awaited_by_another |= _is_awaited_by_another(self.unit, self.owner)
+            self.is_shared |= self.is_awaited_by_another
+        elif self.owner.stopped_at and self.kind == POOL_WORK and (starter := self.starter):
+            starter.is_owned()  # a job goes with the asyncio task that waits for it
+            self.is_shared |= starter.kind == ASYNCIO_TASK and starter.is_awaited_by_another
         if not self.is_library:
             return not self.is_shared
         if self.owner.is_finished:  # unless what the task left behind still waits for it
@@ -164,6 +168,10 @@ class Owner:
         return [
             (each, due) for each, due in self.timers if monotonic() < due and not each.cancelled()
         ]
+
+    def ended_processes(self) -> list[Any]:
+        """No scan looks after those of a task that is still running."""
+        return [each for each in self.processes.copy() if not each.is_running()]
 
     def may_have_processes(self) -> bool:
         # One scan can miss a process that forks and exits while it goes on.

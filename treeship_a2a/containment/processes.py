@@ -147,6 +147,9 @@ def _adopt(pid: int, owner: Owner) -> None:
         process = psutil.Process(pid)
         owner.processes[process] = f"pid {pid}"
         _limit(process, mark)
+    if not len(owner.processes) % 64:
+        for ended in owner.ended_processes():
+            owner.processes.pop(ended, None)
 
 
 def _limit(process: psutil.Process, mark: int) -> None:

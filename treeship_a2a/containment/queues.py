@@ -29,7 +29,8 @@ from treeship_a2a.containment.owner import (
 from treeship_a2a.patching import patch
 
 _USERS = "_treeship_a2a_users"
-_PATIENCE = 0.2
+#: By thread: the task whose work waits at a full or an empty queue, and what it waits on.
+_waits: dict[int, tuple[Owner, threading.Condition]] = {}
 _locks = {os.getpid(): threading.RLock()}
 
 
@@ -62,7 +63,8 @@ def _noting_reader(get: Any) -> Any:
             _note_reader(source)
             # A thread may be a worker that later tasks will need, and is left to wait.
             if timeout is None and hold.kind == POOL_WORK:
-                return _until_stopped(partial(get, source), queue.Empty)
+                attempt = partial(get, source, False)
+                return _until_stopped(hold, attempt, source.not_empty, lambda: not source._qsize())
         return get(source, block, timeout)
 
     return noting
@@ -70,21 +72,39 @@ def _noting_reader(get: Any) -> Any:
 
 def _noting_blocking_writer(put: Any) -> Any:
     def noting(target: Any, item: Any, block: bool = True, timeout: float | None = None) -> Any:
-        if holding.get():
+        if hold := holding.get():
             _note_writer(target)
             if block and timeout is None and target.maxsize > 0:
-                return _until_stopped(partial(put, target, item), queue.Full)
+                attempt = partial(put, target, item, False)
+                return _until_stopped(
+                    hold, attempt, target.not_full, lambda: 0 < target.maxsize <= target._qsize()
+                )
         return put(target, item, block, timeout)
 
     return noting
 
 
-def _until_stopped(wait: Any, timed_out: type[Exception]) -> Any:
-    """The other end of the queue may have been stopped, and then nothing else would wake it."""
-    while True:
-        with suppress(timed_out):
-            return wait(True, _PATIENCE)
-        pass_fence()
+def _until_stopped(hold: Hold, attempt: Any, turn: threading.Condition, is_blocked: Any) -> Any:
+    """The other end of the queue may have been stopped, and then only `wake` ends the wait."""
+    _waits[threading.get_ident()] = hold.owner, turn
+    try:
+        while True:
+            with suppress(queue.Empty, queue.Full):
+                return attempt()
+            pass_fence()
+            with turn:
+                if is_blocked():
+                    turn.wait()
+    finally:
+        _waits.pop(threading.get_ident(), None)
+
+
+def wake() -> None:
+    for owner, turn in _waits.copy().values():
+        # Not waiting for the lock, which in a forked child may never be released.
+        if owner.is_fenced and turn.acquire(blocking=False):
+            turn.notify_all()
+            turn.release()
 
 
 def _noting_async_reader(get: Any) -> Any:

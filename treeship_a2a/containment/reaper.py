@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from treeship_a2a.containment import processes, sockets
+from treeship_a2a.containment import processes, queues, sockets
 from treeship_a2a.containment.asyncio_tasks import cancel_if_due
 from treeship_a2a.containment.fence import pass_fence, put_up
 from treeship_a2a.containment.origins import frames_awaiting, frames_of_work, is_app_file
@@ -104,6 +104,7 @@ class _Reaper:
 
     def _end_in_process(self, stopped: list[Owner]) -> None:
         by_loop: dict[asyncio.AbstractEventLoop, list[Hold]] = {}
+        queues.wake()
         for owner in stopped:
             if owner.is_fenced:
                 sockets.wake(owner)

@@ -6,17 +6,20 @@ A request on a connection that is kept alive raises no audit event, so sending h
 import asyncio
 import socket
 import ssl
+import sys
 import threading
 from asyncio import selector_events
 from contextlib import suppress
 from functools import partial
+from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from anyio._backends import _asyncio as anyio_backend
 
 from treeship_a2a.containment.asyncio_tasks import loop_classes
 from treeship_a2a.containment.fence import pass_fence
+from treeship_a2a.containment.origins import is_in_library
 from treeship_a2a.containment.owner import Owner, detached, holding
 from treeship_a2a.patching import patch
 
@@ -24,9 +27,12 @@ _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _SHARED = object()
 #: Connections that carry several requests at once, each with the id of its one user, or `_SHARED`.
 _multiplexed: WeakKeyDictionary[socket.socket, object] = WeakKeyDictionary()
+#: The sockets that one task has made, and that no other has sent on.
+_makers: WeakKeyDictionary[socket.socket, "ref[Owner]"] = WeakKeyDictionary()
 
 
 def install() -> None:
+    patch(socket.socket, "__init__", _noting_maker)
     for holder, sending, waiting in (
         (socket.socket, ("connect", "send", "sendall", "sendto", "sendmsg"), ("recv", "recv_into")),
         (ssl.SSLSocket, ("send", "write"), ("read", "do_handshake")),
@@ -48,10 +54,30 @@ def install() -> None:
 
 def wake(owner: Owner) -> None:
     """Shut down the sockets that `owner`'s threads are blocked on. Closing would not wake them."""
-    for blocked in owner.waits.copy().values():
-        if _multiplexed.get(blocked) is not _SHARED:
+    waits = owner.waits.copy()
+    frames = sys._current_frames() if waits else {}
+    frames.pop(threading.get_ident(), None)  # or this frame would keep itself
+    for thread, blocked in waits.items():
+        is_spared = _multiplexed.get(blocked) is _SHARED
+        if not is_spared and not _is_borrowed(blocked, owner, frames.get(thread)):
             with suppress(OSError):
                 socket.socket.shutdown(blocked, socket.SHUT_RDWR)
+
+
+def _noting_maker(make: Any) -> Any:
+    def noting(sock: socket.socket, *arguments: Any, **keywords: Any) -> None:
+        make(sock, *arguments, **keywords)
+        if hold := holding.get():
+            _makers[sock] = ref(hold.owner)
+
+    return noting
+
+
+def _is_borrowed(sock: socket.socket, owner: Owner, frame: FrameType | None) -> bool:
+    """A library's pool replaces a connection that was cut. One that the app keeps would be lost."""
+    maker = _makers.get(sock)
+    is_own = maker is not None and maker() in (owner, owner.cleans_up_for or owner.cleanup or owner)
+    return not is_own and not is_in_library(frame)
 
 
 def _fencing_socket(call: Any, *, sends: bool) -> Any:
@@ -65,9 +91,18 @@ def _fencing_socket(call: Any, *, sends: bool) -> Any:
             if sends and sock.family in (socket.AF_INET, socket.AF_INET6):
                 pass_fence()
             return call(sock, *arguments, **keywords)
-        # A frame that is dropped would garble the connection, so there the stop follows it.
+        first = maker() if sends and (maker := _makers.get(sock)) else None
+        if first and first.conversation != hold.owner.conversation:
+            _makers.pop(sock, None)
+
+        def is_spared() -> bool:
+            return hold.owner.is_fenced and _is_borrowed(sock, hold.owner, sys._getframe())
+
+        # A frame that is dropped would garble the connection, so there the stop follows it. So
+        # would an answer that is left unread on a borrowed one.
         is_multiplexed = sock in _multiplexed
-        owner = None if is_multiplexed and sends else pass_fence()
+        may_pass = is_multiplexed if sends else is_spared()
+        owner = None if may_pass else pass_fence()
         if owner:
             owner.waits[threading.get_ident()] = sock
         try:
@@ -75,7 +110,7 @@ def _fencing_socket(call: Any, *, sends: bool) -> Any:
         finally:
             if owner:
                 owner.waits.pop(threading.get_ident(), None)
-            if sends or not is_multiplexed:
+            if sends if is_multiplexed else not is_spared():
                 pass_fence()
 
     return fencing

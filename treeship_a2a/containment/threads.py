@@ -58,10 +58,11 @@ def _follow_other_executors() -> None:
 
 
 def _accounting_for_future(submit: Any) -> Any:
-    def accounting(executor: Any, fn: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def accounting(executor: Any, /, *arguments: Any, **keywords: Any) -> Any:
         owner = pass_fence()
-        future = submit(executor, fn, *arguments, **keywords)
+        future = submit(executor, *arguments, **keywords)
         if owner and isinstance(future, Future):
+            fn = next(filter(callable, (*arguments, *keywords.values())), None)
             _hold_future(Hold(owner, POOL_WORK, _name_of_job(fn)), future)
         return future
 
@@ -131,7 +132,7 @@ class _Job:
         )
         token, stand_ins[thread] = holding.set(self.hold), self.hold
         try:
-            if self.hold.owner.is_fenced:
+            if self.hold.owner.is_fenced and self.hold.is_owned():
                 raise Stopped
             return self._function(*arguments, **keywords)
         finally:
@@ -152,7 +153,10 @@ def _owner_of_app_job(function: Any, arguments: tuple[Any, ...]) -> Owner | None
 
 
 def _following_future(submit: Any) -> Any:
-    def following(executor: Any, fn: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def following(executor: Any, /, *given: Any, **keywords: Any) -> Any:
+        if not given and "fn" not in keywords:
+            return submit(executor, **keywords)
+        fn, arguments = (given[0], given[1:]) if given else (keywords.pop("fn"), ())
         if (
             holding.get() is None
             or (owner := pass_fence() or _owner_of_app_job(fn, arguments)) is None

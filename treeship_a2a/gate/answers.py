@@ -77,7 +77,7 @@ class Answers:
                 (d for d in duties if halts.match(d.actors, d.gate.work, 0, run.ids)), None
             ):
                 owned = Counter(kind for kind, _ in run.remains() if kind != EXECUTOR)
-                owned[PROCESS] = len(run.processes)
+                owned[PROCESS] = max(len(run.processes) - len(run.ended_processes()), 0)
                 if state := _state_of(run, owned):
                     yield duty.actors, run.ids, run.started_at, state, owned
         for point in self._reporter.listed_points():
