@@ -66,6 +66,7 @@ def test_halt_reports_by_host_what_it_stopped(any_workspace, spawn, effects, cli
     assert "west: 1 enforcing, 0 running tasks stopped" in output
     assert f"west (pid {west.process.pid}) cannot identify callers" in output
     assert "matches nobody" not in output
+    assert "no caller is exempt" in cli("halt", "*", "--exempt-agents", "a", "--dry-run").stdout
     sparing = cli("halt", "agent://acme/*", "--exempt-agents", "acme/pager", "--wait").stdout
     assert f"note: west (pid {west.process.pid}) cannot identify callers: there no" in sparing
     assert outcome(west.url, effects, as_user("crawler")) == "halted"

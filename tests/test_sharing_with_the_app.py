@@ -100,7 +100,14 @@ def test_the_apps_task_group_outlives_a_halted_tasks_job(
     assert_grows(effects / "bob")
 
 
-def test_a_job_that_another_task_waits_for_too_is_finished(workspace, serve, effects):
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda job: asyncio.create_task(asyncio.to_thread(job)),
+        lambda job: asyncio.get_running_loop().run_in_executor(None, job),
+    ],
+)
+def test_a_job_that_another_task_waits_for_too_is_finished(workspace, serve, effects, give):
     calls, may_end = [], threading.Event()
 
     def load():
@@ -108,7 +115,7 @@ def test_a_job_that_another_task_waits_for_too_is_finished(workspace, serve, eff
         mark(effects / "loaded")
 
     async def work(name):
-        calls[:] = calls or [asyncio.create_task(asyncio.to_thread(load))]
+        calls[:] = calls or [give(load)]
         mark(effects / name)
         await asyncio.shield(calls[0])
         mark(effects / f"{name}.done")

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from treeship_a2a.admin.activity import batches_since
-from treeship_a2a.admin.caveats import if_it_matches_nobody
+from treeship_a2a.admin.caveats import if_it_matches_nobody, notes_on
 from treeship_a2a.admin.fleet import Report, name_gates, read_gates
 from treeship_a2a.admin.terms import wanted_halt
 from treeship_a2a.core.activity import Group
@@ -129,6 +129,8 @@ def dry_run(reader: Reader, actor: str, **terms: Any) -> Report:
             services.update(group.actors.service[:1])
     hit: Report = {"callers": [*callers.values()], "services": sorted(services)}
     hit["notice"] = if_it_matches_nobody(reader, wanted.actor)
+    with suppress(TreeshipError):  # the listing says so already
+        hit["notes"] = [*listing["notes"], *notes_on(wanted, read_gates(reader)[0])]
     return {"status": "dry run", "actor": wanted.actor, **listing, **hit}
 
 

@@ -78,9 +78,8 @@ class Hold:
         if self.owner.stopped_at and self.kind == ASYNCIO_TASK and self.unit:
             self.is_awaited_by_another |= _is_awaited_by_another(self.unit, self.owner)
             self.is_shared |= self.is_awaited_by_another
-        elif self.owner.stopped_at and self.kind == POOL_WORK and (starter := self.starter):
-            starter.is_owned()  # a job goes with the asyncio task that waits for it
-            self.is_shared |= starter.kind == ASYNCIO_TASK and starter.is_awaited_by_another
+        elif self.owner.stopped_at and self.kind == POOL_WORK:
+            self.is_shared |= self._is_job_of_another()
         if not self.is_library:
             return not self.is_shared
         if self.owner.is_finished:  # unless what the task left behind still waits for it
@@ -97,6 +96,12 @@ class Hold:
         elif not self.is_claimed and self.is_errand and (thread := self.unit):
             self.is_claimed = not thread.daemon or origins.is_in_app_code(thread)
         return self.is_claimed and not self.is_shared
+
+    def _is_job_of_another(self) -> bool:
+        """Whether another conversation awaits this pool job, or the asyncio task that gave it."""
+        if (starter := self.starter) and not starter.is_owned() and starter.is_awaited_by_another:
+            return True
+        return any(_is_awaited_by_another(each, self.owner) for each in _wrappers_of(self.unit))
 
     def is_working(self) -> bool:
         """What a finished task left to wait for others, as in keeping a session open, is not."""
@@ -218,7 +223,18 @@ def hold_under_service(kind: str, name: str) -> Hold | None:
     return hold
 
 
-def _is_awaited_by_another(task: "asyncio.Task[Any]", owner: Owner) -> bool:
+def _wrappers_of(future: object) -> "list[asyncio.Future[Any]]":
+    """The asyncio futures that stand for a pool's. Only its callbacks know them."""
+    return [
+        cell.cell_contents
+        for callback in getattr(future, "_done_callbacks", ())
+        if getattr(callback, "__module__", None) == "asyncio.futures"
+        for cell in callback.__closure__ or ()
+        if asyncio.isfuture(cell.cell_contents)
+    ]
+
+
+def _is_awaited_by_another(task: "asyncio.Future[Any]", owner: Owner) -> bool:
     waiters = (context.get(holding) for _, context in task._callbacks or ())
     others = (waiter.owner for waiter in waiters if waiter and not waiter.owner.cleans_up_for)
     return any(

@@ -55,7 +55,7 @@ export async function proposeHalt(terms, { asksReason = false } = {}) {
   if (proposal === shown) showFacts([...hit, ...facts]);
 }
 
-function preview({ notice, not_known: notKnown, total, callers, services }) {
+function preview({ notice, not_known: notKnown, total, callers, services, notes }) {
   const names = callers.slice(0, 5).map((each) => nameOf(each.actor)).join(", ");
   return [
     notice && `Warning: ${notice}`,
@@ -63,6 +63,7 @@ function preview({ notice, not_known: notKnown, total, callers, services }) {
     `It would stop ${plural(total, "running task")}.`,
     callers.length > 0 && `It would refuse ${plural(callers.length, "recent caller")}: ${names}${callers.length > 5 ? " and others" : ""}.`,
     services.length > 0 && `They use ${services.slice(0, 5).map(nameOf).join(", ")}.`,
+    ...notes.map((note) => `Note: ${note}.`),
   ];
 }
 
