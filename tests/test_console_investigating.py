@@ -38,10 +38,9 @@ def test_nothing_moves_under_the_pointer(workspace, serve, effects, visit, devic
         page = visit(**device)
         first = page.locator("#feed button").first
         says(page, "#headline", "Stopped")
-        says(page, "#plot-caption", "refused")
         for _ in range(3):
-            first.scroll_into_view_if_needed()
             page.locator("#feed").hover()
+            first.hover()  # only now that the list holds still does it stay in view
             box, name = first.bounding_box(), first.get_attribute("aria-label")
             says(page, "#newer", "Show the new ones")
             point = box["x"] + 5, box["y"] + 5

@@ -31,7 +31,7 @@ def test_a_halt_that_ended_before_the_gate_saw_it(any_workspace, spawn, effects,
     for name in ("crawler", "writer"):
         post(server.url, f"steps {name}", as_user(name), returnImmediately=True)
         eventually((effects / f"{name}.2").exists)
-    with databases.suspended(server.process):
+    with databases.suspended(server.process, sparing=workspace):
         if ending == "Treeship's lift":
             ship.lift(CRAWLER, ship.halt(CRAWLER))
         else:

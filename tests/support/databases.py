@@ -8,11 +8,13 @@ import socket
 import subprocess
 import tempfile
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 from stage import free_port, wait_for_port
+
+from support.commands import eventually
 
 TAKE_WRITE_LOCK = "SELECT pg_advisory_lock(x'7472656573686970'::bigint)"
 
@@ -63,9 +65,11 @@ def frozen(postgres):
 
 
 @contextmanager
-def suspended(process):
-    """A gate's process that hears of nothing meanwhile."""
-    process.send_signal(signal.SIGSTOP)
+def suspended(process, sparing=None):
+    """A gate's process that hears of nothing meanwhile, and has not the lock of `sparing`."""
+    with sparing.writer.appending("halt") if sparing else nullcontext():
+        process.send_signal(signal.SIGSTOP)
+        eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
     try:
         yield
     finally:
