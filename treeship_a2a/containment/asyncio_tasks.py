@@ -3,10 +3,10 @@
 import asyncio
 import gc
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
-from contextvars import Context
-from functools import wraps
+from contextvars import Context, copy_context
+from functools import partial, wraps
 from time import monotonic
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -18,11 +18,14 @@ from treeship_a2a.containment.fence import Stopped, is_stop, pass_fence
 from treeship_a2a.containment.owner import (
     ASYNCIO_TASK,
     Hold,
+    Owner,
     current_hold,
     detached,
+    hold_in,
     hold_under_service,
     holding,
     running_task,
+    working_for,
 )
 from treeship_a2a.patching import patch
 
@@ -52,40 +55,41 @@ def install() -> None:
 
 def follow_timers() -> None:
     """Call this before the app starts up, which may be when it sets its own."""
-    for loop in loop_classes():
-        patch(loop, "call_later", _freeing_timers)
-    patch(asyncio.BaseEventLoop, "call_at", _noting_timers)  # uvloop's goes through `call_later`
+    # Each loop's other method for timers goes through this one.
+    patch(asyncio.BaseEventLoop, "call_at", partial(_following_timers, is_absolute=True))
+    for loop in loop_classes()[1:]:
+        patch(loop, "call_later", partial(_following_timers, is_absolute=False))
 
 
 def start_for(hold: Hold, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     """Run `coroutine` in an asyncio task that is `hold`'s. Drop the hold when that has ended."""
     hold.owner.holds.add(hold)
-    token, hold.unit = holding.set(hold), _STARTING
-    try:
+    hold.unit = _STARTING
+    with working_for(hold):
         task = hold.unit = asyncio.create_task(coroutine)
-    finally:
-        holding.reset(token)
     return task
 
 
 def _following(create_task: Any) -> Any:
     def following(loop: Any, coro: Any, **keywords: Any) -> Any:
         held = holding.get()
-        is_held_already = held is not None and held.unit is _STARTING
-        if held is None or is_held_already or (hold := _hold_for(coro)) is None:
-            if held and is_held_already:
-                held.unit = None
+        if held is None:
+            if copy_context() or (held := _hold_behind_empty_context(coro)) is None:
+                return create_task(loop, coro, **keywords)
+            with working_for(held):
+                return following(loop, coro, **keywords)
+        if held.unit is _STARTING:  # `start_for` has made its hold
+            held.unit = None
+            return create_task(loop, coro, **keywords)
+        if (hold := _hold_for(coro)) is None:
             return create_task(loop, coro, **keywords)
         given: Context | None = keywords.get("context")
         parent = None if given is None else given.get(holding)
         if given is not None and parent is None and not hold.is_library:
             with suppress(RuntimeError):  # it is in use
                 given.run(holding.set, hold)
-        token = holding.set(hold)
-        try:
+        with working_for(hold):
             task = hold.unit = create_task(loop, coro, **keywords)
-        finally:
-            holding.reset(token)
 
         def drop(_: object) -> None:
             hold.drop()
@@ -101,27 +105,39 @@ def _following(create_task: Any) -> Any:
     return following
 
 
-def _freeing_timers(call_later: Any) -> Any:
-    def freeing(loop: Any, delay: float, callback: Any, *arguments: Any, **keywords: Any) -> Any:
+def _hold_behind_empty_context(coroutine: Any) -> Hold | None:
+    """Libraries enter an empty context to start a service. For the app, `detached` does that."""
+    task = running_task() if origins.is_app_code(coroutine) else None
+    return hold_in(task) if task else None
+
+
+def adopt_strays(loops: Iterable[asyncio.AbstractEventLoop]) -> set[Owner]:
+    """Follow the app's tasks that `asyncio.Task` made directly. Returns all their owners."""
+    owners = set()
+    for task in (task for loop in loops for task in asyncio.all_tasks(loop)):
+        hold = hold_in(task) if origins.is_app_code(task.get_coro()) else None
+        if hold and hold.is_owned():
+            owners.add(hold.owner)
+            if hold.unit is not task:
+                own = hold.stand_ins[task] = Hold(hold.owner, ASYNCIO_TASK, task.get_name())
+                own.unit = task
+                hold.owner.holds.add(own)
+    return owners
+
+
+def _following_timers(call: Any, *, is_absolute: bool) -> Any:
+    def following(loop: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        time = arguments[0] if arguments else keywords.get("when", keywords.get("delay"))
+        callback = arguments[1] if len(arguments) > 1 else keywords.get("callback")
         if not running_task() and _is_shared_chain(callback):
             with detached():
-                return call_later(loop, delay, callback, *arguments, **keywords)
-        timer = call_later(loop, delay, callback, *arguments, **keywords)
+                return call(loop, *arguments, **keywords)
+        timer = call(loop, *arguments, **keywords)
         if (hold := holding.get()) and origins.is_app_code(callback):
-            hold.owner.note_timer(timer, delay)
+            hold.owner.note_timer(timer, time - loop.time() * is_absolute)
         return timer
 
-    return freeing
-
-
-def _noting_timers(call_at: Any) -> Any:
-    def noting(loop: Any, when: float, callback: Any, *arguments: Any, **keywords: Any) -> Any:
-        timer = call_at(loop, when, callback, *arguments, **keywords)
-        if (hold := holding.get()) and origins.is_app_code(callback):
-            hold.owner.note_timer(timer, when - loop.time())
-        return timer
-
-    return noting
+    return following
 
 
 def _is_shared_chain(callback: Any) -> bool:

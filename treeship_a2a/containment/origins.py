@@ -1,6 +1,5 @@
 """Telling the app's own code from that of installed libraries, and cleanup from work."""
 
-import ast
 import asyncio
 import gc
 import linecache
@@ -8,6 +7,7 @@ import os
 import sys
 import sysconfig
 import threading
+import tokenize
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -116,22 +116,27 @@ def frames_of_work(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def is_in_finally(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return is_app_file(file) and (frame.f_code.co_name, frame.f_lineno) in _finally_lines(file)
+    code = frame.f_code
+    return is_app_file(code.co_filename) and _is_finally_line(code, frame.f_lineno)
 
 
-@cache
-def _finally_lines(file: str) -> frozenset[tuple[str, int]]:
-    """With no exception under way, only the source shows that a line is in a `finally` block."""
-    lines: set[tuple[str, int]] = set()
-    with suppress(SyntaxError, ValueError):
-        for function in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-            if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
-                for node in ast.walk(function):
-                    if block := getattr(node, "finalbody", None):
-                        span = range(block[0].lineno, block[-1].end_lineno + 1)
-                        lines.update((function.name, number) for number in span)
-    return frozenset(lines)
+@lru_cache(maxsize=4096)
+def _is_finally_line(code: CodeType, line: int) -> bool:
+    """With no exception under way, only the source shows that a line is in a `finally` block.
+
+    Not by `ast`, which in Python 3.11 fails when two threads use it at once.
+    """
+    source = iter(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : line])
+    margin, begins_statement = inf, True
+    with suppress(tokenize.TokenError, SyntaxError):  # `line` may be inside a statement
+        for kind, text, (_, column), *_ in tokenize.generate_tokens(source.__next__):
+            if kind == tokenize.NEWLINE:
+                begins_statement = True
+            elif begins_statement and text.strip() and kind != tokenize.COMMENT:
+                begins_statement = False
+                if column <= margin:
+                    margin = column if text == "finally" else inf
+    return margin < inf
 
 
 def takes_arguments(code: CodeType) -> bool:

@@ -1,22 +1,29 @@
 """What a task owns: its threads, asyncio tasks, pool jobs and processes."""
 
 import asyncio
+import gc
+import os
 import socket
 import threading
 from collections import Counter
-from contextvars import ContextVar
+from contextlib import suppress
+from contextvars import Context, ContextVar
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+import psutil
 
 from treeship_a2a.containment import origins
 
 EXECUTOR, ASYNCIO_TASK, THREAD = "executor", "asyncio task", "thread"
 POOL_WORK, PROCESS, DELEGATION = "pool job", "process", "delegated task"
-QUEUED_JOB, REMOTE_TASK = "queued job", "agent's task"
+QUEUED_JOB, SCHEDULED_JOB, REMOTE_TASK = "queued job", "scheduled job", "agent's task"
 
 #: The modules whose callbacks on an asyncio task mean that something waits for it.
 _AWAITERS = ("asyncio.", "anyio.")
 _TIMERS_KEPT = 16
+#: For how many seconds, and among how many latest, a finished task's dispatches are followed.
+_FOLLOWED_FOR, _FOLLOWED = 3600, 1000
 
 
 class Remain(NamedTuple):
@@ -26,7 +33,14 @@ class Remain(NamedTuple):
     what: str
 
 
-class Hold:
+class InContext:
+    """A value of one of our context variables. Apps that copy all of theirs get the same one."""
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+
+class Hold(InContext):
     """One thread, asyncio task or pool job that was started for a task.
 
     What a library starts to run its own code is the process's, unless the task turns out to wait
@@ -43,7 +57,7 @@ class Hold:
     #: Whether a service started it.
     is_services = False
     #: Whether another conversation has used it, which makes it the process's for good.
-    is_shared = is_awaited_by_another = False
+    is_shared = _had_other_waiters = False
     #: Whether it waits for an answer that its stop needs, and should not be cancelled just yet.
     is_listening = False
     #: When the stop was last raised in it.
@@ -75,11 +89,8 @@ class Hold:
             self.is_errand = origins.is_errand(code)
 
     def is_owned(self) -> bool:
-        if self.owner.stopped_at and self.kind == ASYNCIO_TASK and self.unit:
-            self.is_awaited_by_another |= _is_awaited_by_another(self.unit, self.owner)
-            self.is_shared |= self.is_awaited_by_another
-        elif self.owner.stopped_at and self.kind == POOL_WORK:
-            self.is_shared |= self._is_job_of_another()
+        if self.owner.stopped_at:
+            self.is_shared |= self._has_other_waiters()
         if not self.is_library:
             return not self.is_shared
         if self.owner.is_finished:  # unless what the task left behind still waits for it
@@ -97,11 +108,15 @@ class Hold:
             self.is_claimed = not thread.daemon or origins.is_in_app_code(thread)
         return self.is_claimed and not self.is_shared
 
-    def _is_job_of_another(self) -> bool:
-        """Whether another conversation awaits this pool job, or the asyncio task that gave it."""
-        if (starter := self.starter) and not starter.is_owned() and starter.is_awaited_by_another:
-            return True
-        return any(_is_awaited_by_another(each, self.owner) for each in _wrappers_of(self.unit))
+    def _has_other_waiters(self) -> bool:
+        """Whether another conversation has awaited it, or the asyncio task that gave this job."""
+        if self.kind == POOL_WORK:
+            awaited = _wrappers_of(self.unit)
+            self._had_other_waiters |= bool(self.starter and self.starter._has_other_waiters())
+        else:
+            awaited = [self.unit] if self.kind == ASYNCIO_TASK and self.unit else []
+        self._had_other_waiters |= any(_is_awaited_by_another(each, self.owner) for each in awaited)
+        return self._had_other_waiters
 
     def is_working(self) -> bool:
         """What a finished task left to wait for others, as in keeping a session open, is not."""
@@ -114,6 +129,25 @@ class Hold:
         ):
             return False
         return is_owned and not (self.owner.is_finished and origins.is_idle(self.unit))
+
+
+class Dispatch(Hold):
+    """Work that was given to another program, whose end may never be seen."""
+
+    _latest = 0
+    is_in_flight = False
+
+    def __init__(self, owner: "Owner", name: str) -> None:
+        super().__init__(owner, DELEGATION, name)
+        self._began, self._number = monotonic(), Dispatch._latest
+        Dispatch._latest += 1
+        owner.holds.add(self)
+
+    def is_alive(self) -> bool:
+        is_old = monotonic() > self._began + _FOLLOWED_FOR
+        is_outnumbered = self._latest > self._number + _FOLLOWED
+        is_left = self.owner.is_finished and not self.owner.stopped_at and not self.is_in_flight
+        return super().is_alive() and not (is_left and (is_old or is_outnumbered))
 
 
 class Owner:
@@ -157,9 +191,21 @@ class Owner:
         # The holds first: one that ends meanwhile has noted its last process by then.
         remains = [Remain(hold.kind, hold.name) for hold in self.holds.copy() if hold.is_working()]
         remains += [Remain(PROCESS, name) for name in self.processes.copy().values()]
+        remains += [Remain(THREAD, f"one in a pool's worker, pid {n}") for n in self._workers()]
         if not remains and self.may_have_processes():
             remains.append(Remain(PROCESS, "any that it left, which are being looked for"))
         return remains + self.cleanup.remains() if self.cleanup else remains
+
+    @property
+    def leftovers_directory(self) -> str:
+        """Where each pool worker in which its jobs have left threads has a file, named by pid."""
+        return f"{self.stop_file}.left"
+
+    def _workers(self) -> list[int]:
+        if self.stop_file:
+            with suppress(OSError):
+                return [*filter(psutil.pid_exists, map(int, os.listdir(self.leftovers_directory)))]
+        return []
 
     def has_anything(self) -> bool:
         """Whether anything of it lives, even if that is idle."""
@@ -186,19 +232,31 @@ class Owner:
 holding: ContextVar[Hold | None] = ContextVar("treeship_a2a.hold", default=None)
 
 
-class detached:  # noqa: N801
+class working_for:  # noqa: N801
+    """The code in this block runs under `hold`."""
+
+    __slots__ = ("_hold", "_token")
+
+    def __init__(self, hold: Hold | None) -> None:
+        self._hold = hold
+
+    def __enter__(self) -> None:
+        self._token = holding.set(self._hold)
+
+    def __exit__(self, *_: object) -> None:
+        holding.reset(self._token)
+
+
+class detached(working_for):  # noqa: N801
     """What is started in this block belongs to the process, and no halt fences or ends it.
 
     Use it for what one task starts for all, such as a server or a worker thread made on first use.
     """
 
-    __slots__ = ("_token",)
+    __slots__ = ()
 
-    def __enter__(self) -> None:
-        self._token = holding.set(None)
-
-    def __exit__(self, *_: object) -> None:
-        holding.reset(self._token)
+    def __init__(self) -> None:
+        self._hold = None
 
 
 def running_task() -> "asyncio.Task[Any] | None":
@@ -211,6 +269,13 @@ def current_hold() -> Hold | None:
     if hold and hold.stand_ins:
         return hold.stand_ins.get(running_task()) or hold.stand_ins.get(threading.get_ident(), hold)
     return hold
+
+
+def hold_in(task: "asyncio.Task[Any]") -> Hold | None:
+    """The one in the task's context, which before Python 3.12 it shows in no other way."""
+    contexts = (each for each in gc.get_referents(task) if type(each) is Context)
+    hold = next(contexts, Context()).get(holding)
+    return hold and hold.stand_ins.get(task, hold)
 
 
 def hold_under_service(kind: str, name: str) -> Hold | None:

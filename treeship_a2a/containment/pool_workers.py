@@ -1,20 +1,24 @@
 """A task's jobs in a pool of processes. Killing a worker would break the pool, so it is fenced."""
 
+import _thread
 import os
 import tempfile
-import threading
 import time
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from treeship_a2a.containment import processes, sockets
 from treeship_a2a.containment.fence import Stopped, put_up
-from treeship_a2a.containment.owner import POOL_WORK, Hold, Owner, holding
+from treeship_a2a.containment.owner import POOL_WORK, Hold, Owner, detached, working_for
 
 _POLL = 0.025
-#: In a worker, by their marks: the task of its latest job, and those that left threads in it.
+_JOB = "the present job"
+#: In a worker, by their marks: the task of the present job, and those that left threads in it.
 _owners: dict[int, Owner] = {}
+_lock = _thread.allocate_lock()
 
 
 class Job:
@@ -30,15 +34,16 @@ class Job:
         _prepare_worker(os.getpid())
         if os.path.exists(self._stop_file):
             raise Stopped
-        for mark in [mark for mark, each in _owners.items() if not each.holds]:
-            del _owners[mark]
-        owner = _owners.setdefault(self._mark, Owner(None))
-        owner.mark, owner.stop_file = self._mark, self._stop_file
-        token = holding.set(Hold(owner, POOL_WORK, "a job"))
+        with _lock:
+            owner = _owners.setdefault(self._mark, Owner(None))
+            owner.mark, owner.stop_file = self._mark, self._stop_file
+            owner.holds.add(hold := Hold(owner, POOL_WORK, _JOB))
         try:
-            return self._function(*arguments, **keywords)
+            with working_for(hold):
+                return self._function(*arguments, **keywords)
         finally:
-            holding.reset(token)
+            hold.drop()
+            _declare_leftovers(owner)
 
 
 def as_failure(job: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -54,7 +59,8 @@ def _prepare_worker(_pid: int) -> None:
     # By name, as that module imports this one.
     for name in ("processes", "sockets", "threads"):
         import_module(f"{__package__}.{name}").install()
-    threading.Thread(target=_watch_for_stops, name="treeship-stops", daemon=True).start()
+    with detached():
+        _thread.start_new_thread(_watch_for_stops, ())  # which a job that joins all threads misses
 
 
 def _watch_for_stops() -> None:
@@ -64,3 +70,18 @@ def _watch_for_stops() -> None:
             if owner.stop_file and os.path.exists(owner.stop_file):
                 put_up(owner)
                 sockets.wake(owner)
+            if not any(hold.name == _JOB for hold in owner.holds.copy()):
+                _declare_leftovers(owner)
+
+
+def _declare_leftovers(owner: Owner) -> None:
+    """Tell the task's process whether anything that its jobs left here is still working."""
+    declaration = Path(owner.leftovers_directory, str(os.getpid()))
+    with _lock, detached(), suppress(OSError):
+        if not any(hold.is_working() for hold in owner.holds.copy()):
+            if not owner.holds and owner.mark:
+                _owners.pop(owner.mark, None)
+            declaration.unlink()
+        elif not declaration.exists():
+            declaration.parent.mkdir(exist_ok=True)
+            declaration.touch()

@@ -4,6 +4,7 @@ import asyncio
 import io
 import logging
 import os
+import shutil
 import sys
 import threading
 import weakref
@@ -101,6 +102,7 @@ class _Reaper:
         self._met.discard(owner)
         if owner.stop_file:
             Path(owner.stop_file).unlink(missing_ok=True)
+            shutil.rmtree(owner.leftovers_directory, ignore_errors=True)
 
     def _end_in_process(self, stopped: list[Owner]) -> None:
         by_loop: dict[asyncio.AbstractEventLoop, list[Hold]] = {}

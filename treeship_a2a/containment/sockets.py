@@ -91,18 +91,10 @@ def _fencing_socket(call: Any, *, sends: bool) -> Any:
             if sends and sock.family in (socket.AF_INET, socket.AF_INET6):
                 pass_fence()
             return call(sock, *arguments, **keywords)
-        first = maker() if sends and (maker := _makers.get(sock)) else None
-        if first and first.conversation != hold.owner.conversation:
-            _makers.pop(sock, None)
-
-        def is_spared() -> bool:
-            return hold.owner.is_fenced and _is_borrowed(sock, hold.owner, sys._getframe())
-
-        # A frame that is dropped would garble the connection, so there the stop follows it. So
-        # would an answer that is left unread on a borrowed one.
-        is_multiplexed = sock in _multiplexed
-        may_pass = is_multiplexed if sends else is_spared()
-        owner = None if may_pass else pass_fence()
+        if sends:
+            _disown_if_anothers(sock, hold.owner)
+        is_deferred = _must_finish(sock, hold.owner, sends=sends)
+        owner = None if is_deferred else pass_fence()
         if owner:
             owner.waits[threading.get_ident()] = sock
         try:
@@ -110,10 +102,34 @@ def _fencing_socket(call: Any, *, sends: bool) -> Any:
         finally:
             if owner:
                 owner.waits.pop(threading.get_ident(), None)
-            if sends if is_multiplexed else not is_spared():
+            if not _must_go_on(sock, hold.owner, sends=sends):
                 pass_fence()
 
     return fencing
+
+
+def _disown_if_anothers(sock: socket.socket, sender: Owner) -> None:
+    first = maker() if (maker := _makers.get(sock)) else None
+    if first and first.conversation != sender.conversation:
+        _makers.pop(sock, None)
+
+
+def _must_finish(sock: socket.socket, owner: Owner, *, sends: bool) -> bool:
+    """Whether to raise before this call would garble the connection for its other users."""
+    if sends:
+        return sock in _multiplexed  # a frame would be dropped
+    return _awaits_borrowed_answer(sock, owner)
+
+
+def _must_go_on(sock: socket.socket, owner: Owner, *, sends: bool) -> bool:
+    """Whether to raise after it would."""
+    if sock in _multiplexed:
+        return not sends  # what was read may be another's
+    return _awaits_borrowed_answer(sock, owner)
+
+
+def _awaits_borrowed_answer(sock: socket.socket, owner: Owner) -> bool:
+    return owner.is_fenced and _is_borrowed(sock, owner, sys._getframe())
 
 
 def _note_sender(sock: socket.socket, data: object, sender: int) -> None:

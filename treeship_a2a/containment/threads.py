@@ -1,5 +1,6 @@
 """Following a task into threads and pools. A job in a pool is the task's, and the worker never."""
 
+import _thread
 import asyncio
 import threading
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from treeship_a2a.containment.owner import (
     detached,
     hold_under_service,
     holding,
+    working_for,
 )
 from treeship_a2a.patching import for_each_subclass, patch
 
@@ -34,6 +36,7 @@ def install() -> None:
     patch(threading.Thread, "start", _following_thread)
     if "start" in vars(threading.Timer):  # OpenTelemetry's, which goes past ours
         patch(threading.Timer, "start", _following_thread)
+    patch(_thread, "start_new_thread", _following_bare_thread)
     patch(threading.Thread, "join", _claiming)
     for executor in (ThreadPoolExecutor, ProcessPoolExecutor):
         patch(executor, "submit", _following_future)
@@ -84,25 +87,45 @@ def _following_thread(start: Any) -> Any:
         hold.note_entry(getattr(thread, "_target", None))
         setattr(thread, _HOLD, hold)
         thread.run = MethodType(partial(_run_thread, hold, thread.run), thread)  # as Sentry expects
-        owner.holds.add(hold)
-        try:
-            return start(thread)
-        except RuntimeError:  # there are too many, or it has been started
-            owner.holds.discard(hold)
-            raise
+        return _start_held(hold, partial(start, thread))
 
     return following
 
 
+def _following_bare_thread(start: Any) -> Any:
+    def following(function: Any, *arguments: Any) -> Any:
+        if (owner := pass_fence()) is None or not origins.is_app_code(function):
+            return start(function, *arguments)
+        hold = Hold(owner, THREAD, origins.name_of(function))
+        return _start_held(hold, partial(start, partial(_run_held, hold, function), *arguments))
+
+    return following
+
+
+def _start_held(hold: Hold, start: Callable[[], Any]) -> Any:
+    hold.owner.holds.add(hold)
+    try:
+        return start()
+    except (RuntimeError, TypeError):  # there are too many threads, or the call is wrong
+        hold.owner.holds.discard(hold)
+        raise
+
+
 def _run_thread(hold: Hold, run: Callable[[], None], thread: threading.Thread) -> None:
+    try:
+        _run_held(hold, run)
+    finally:
+        vars(thread).pop("run", None)
+
+
+def _run_held(hold: Hold, function: Any, /, *arguments: Any, **keywords: Any) -> None:
     holding.set(hold)
     try:
-        run()
+        function(*arguments, **keywords)
     except asyncio.CancelledError:
         if hold.owner.stopped_at is None:
             raise
     finally:
-        vars(thread).pop("run", None)
         hold.drop()
 
 
@@ -126,18 +149,15 @@ class _Job:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         # It may enter a copy of its submitter's context, as `asyncio.to_thread` has it do.
-        stand_ins, thread = (
-            self._submitter.stand_ins if self._submitter else {},
-            threading.get_ident(),
-        )
-        token, stand_ins[thread] = holding.set(self.hold), self.hold
+        stand_ins = self._submitter.stand_ins if self._submitter else {}
+        stand_ins[threading.get_ident()] = self.hold
         try:
             if self.hold.owner.is_fenced and self.hold.is_owned():
                 raise Stopped
-            return self._function(*arguments, **keywords)
+            with working_for(self.hold):
+                return self._function(*arguments, **keywords)
         finally:
-            stand_ins.pop(thread, None)
-            holding.reset(token)
+            stand_ins.pop(threading.get_ident(), None)
 
 
 def _name_of_job(function: Any) -> str:
@@ -189,12 +209,10 @@ def _as_callback(function: Any) -> Any:
     def callback(result: Any) -> None:
         own = Hold(hold.owner, POOL_WORK, origins.name_of(function))
         hold.owner.holds.add(own)
-        token = holding.set(own)
         try:
-            with suppress(Stopped):
+            with working_for(own), suppress(Stopped):
                 function(result)
         finally:
-            holding.reset(token)
             own.drop()
 
     return callback

@@ -6,8 +6,10 @@ from treeship_a2a.containment import (
     asyncio_tasks,
     handovers,
     origins,
+    pipes,
     processes,
     queues,
+    scheduler,
     sockets,
     threads,
 )
@@ -17,5 +19,5 @@ from treeship_a2a.containment import (
 def install(_kind_of_loop: str) -> None:
     """Before the first task on each kind of event loop, when the app has made its imports."""
     origins.find_app_packages()
-    for module in (asyncio_tasks, processes, queues, sockets, threads, handovers):
+    for module in (asyncio_tasks, processes, queues, sockets, threads, handovers, pipes, scheduler):
         module.install()

@@ -119,6 +119,7 @@ class Monitor:
 
     def watch(self, run: Run) -> None:
         self.roster.runs.add(run)
+        self.roster.loops.add(run.loop)
         self._has_had_runs = True
         if self._is_resting:
             self._is_resting = False

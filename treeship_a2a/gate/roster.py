@@ -1,11 +1,14 @@
 """The runs that one monitor watches: stopping those that a halt covers, and accounting for them."""
 
+import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
+from treeship_a2a.containment.asyncio_tasks import adopt_strays
 from treeship_a2a.containment.owner import DELEGATION, Remain
 from treeship_a2a.core.actors import MAX_ID_LENGTH, Actors, Ids
 from treeship_a2a.core.halts import HaltSet, principal
@@ -22,12 +25,17 @@ class Roster:
     def __init__(self) -> None:
         #: Also those that have finished or were stopped, while anything of theirs lives.
         self.runs: set[Run] = set()
+        #: Every loop that a run has been on.
+        self.loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
         #: Whether the last account is about to change.
         self.is_stopping = False
         self._ended: Counter[str] = Counter()
 
     def apply(self, earlier: Snapshot, later: Snapshot) -> None:
         """Stop the runs that began before `later`, and that one of its new halts covers."""
+        for run in adopt_strays(self.loops.copy()):
+            if isinstance(run, Run) and not run.stopped_at:  # it may have seemed to have ended
+                self.runs.update(run for duty in run.duties if duty.roster is self)
         if runs := [run for run in self.runs.copy() if not run.stopped_by]:
             judge = later.news_since(earlier)
             stop_runs(

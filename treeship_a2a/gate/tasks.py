@@ -108,7 +108,7 @@ class Run(Owner):
         if self.may_have_processes():
             reaper.watch([self])
         elif not (is_working and can_be_cancelled) and not (
-            (self.holds or self.timers) and self.has_anything()
+            (self.holds or self.timers or self.stop_file) and self.has_anything()
         ):
             self.unlist()
 

@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from treeship_a2a.containment.owner import InContext
 from treeship_a2a.core.actors import ANONYMOUS, EVERYONE, Actors, uris_of
 from treeship_a2a.core.receipts import Verdict
 from treeship_a2a.errors import Refused, Unavailable
@@ -55,7 +56,7 @@ class Ahead(Enum):
 
 
 @dataclass(eq=False)
-class Entrance:
+class Entrance(InContext):
     """What the requests through one middleware share."""
 
     gate: Gate
@@ -84,7 +85,7 @@ class _Abort(BaseException):
     """Unwinds an app that has begun on a refused request. It passes `except Exception`."""
 
 
-class Admission:
+class Admission(InContext):
     def __init__(self, entrance: Entrance, scope: Scope, receive: Receive, send: Send) -> None:
         self.entrance = entrance
         #: The innermost that we have seen, as middleware may copy it.

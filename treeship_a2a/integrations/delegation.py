@@ -8,7 +8,6 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from functools import cache
-from itertools import count
 from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +15,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from treeship_a2a.containment.fence import Stopped, pass_fence
-from treeship_a2a.containment.owner import DELEGATION, Hold, Owner, Remain, current_hold
+from treeship_a2a.containment.owner import DELEGATION, Dispatch, Owner, Remain, current_hold
 from treeship_a2a.integrations import sdk_client_internals as sdk
 from treeship_a2a.integrations.protocol import FINAL, WORKING
 from treeship_a2a.integrations.refusals import SURVIVORS_KEY, causes_of, keys_in_status
@@ -27,37 +26,25 @@ logger = logging.getLogger("treeship_a2a")
 STOP_HEADER = "Treeship-Stop"
 #: Seconds that a stop waits to learn the id of a delegated task.
 _TIME_TO_LEARN = 2.0
-#: For how many seconds, and among how many latest, a finished task's delegations are followed.
-_FOLLOWED_FOR, _FOLLOWED = 3600, 1000
 #: A message's id identifies its task only if it is too long to have been chosen twice.
 _UNIQUE_ID_LENGTH = 16
 _LOST_ANSWERS = (httpx.ReadTimeout, httpx.ReadError, httpx.RemoteProtocolError, ValueError)
 
-_numbers = count()
 
-
-class Delegation(Hold):
-    latest = 0
+class Delegation(Dispatch):
+    is_in_flight = True
     #: Whether the other agent has taken the message, and whether its task now waits for input.
     _is_answered = _is_paused = False
 
     def __init__(self, owner: Owner, transport: Any, request: Any, context: Any) -> None:
         address = urlsplit(getattr(transport, "url", "")).netloc.rpartition("@")[2]
         self._place = f"at {address or 'another agent'}"
-        super().__init__(owner, DELEGATION, f"one {self._place}, whose id is not known")
         self.task_id: str | None = None
-        self.is_in_flight = True
         self._transport, self._request, self._context = transport, request, context
-        self._caller, self._began = current_hold(), monotonic()
-        self._number = Delegation.latest = next(_numbers)
+        self._caller = current_hold()
+        super().__init__(owner, f"one {self._place}, whose id is not known")
         self._listen(True)
         self._name(request.message.task_id)
-        owner.holds.add(self)
-
-    def is_alive(self) -> bool:
-        is_old = monotonic() > self._began + _FOLLOWED_FOR or self.latest > self._number + _FOLLOWED
-        is_left = self.owner.is_finished and not self.owner.stopped_at and not self.is_in_flight
-        return super().is_alive() and not (is_left and is_old)
 
     def note(self, event: Any) -> None:
         task_id, state = sdk.progress_in(carrier := sdk.carrier_of(event))
