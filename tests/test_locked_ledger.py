@@ -1,46 +1,18 @@
 """A halt can be given whoever holds the write lock, and refusals starve nobody."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from support import databases
 from support.clients import as_user, outcome, post, refusal_in
-from support.commands import eventually, output_of, python, run
+from support.commands import eventually, run
+from support.databases import holding
 from support.ledgers import audit, refuse
 from support.traces import assert_grows, assert_still, start
 
 from treeship_a2a import Gate, Workspace
 
 CRAWLER = "agent://crawler"
-LOCKS = {
-    "advisory": databases.TAKE_WRITE_LOCK,
-    "table": "BEGIN; LOCK treeship_records IN EXCLUSIVE MODE",
-    "both tables": "BEGIN; LOCK treeship_records, treeship_gates IN SHARE MODE",
-    "even reads": "BEGIN; LOCK treeship_records",
-}
-
-
-@contextmanager
-def holding(workspace, lock):
-    """Yields the words by which the holder should be named."""
-    if lock == "sqlite":
-        source = """
-            import sqlite3, sys
-            ledger = sqlite3.connect(sys.argv[1])
-            ledger.execute("BEGIN IMMEDIATE")
-            print(flush=True)
-            sys.stdin.read()
-        """
-        with python(source, workspace.location.ledger_file) as holder:
-            holder.stdout.readline()
-            yield str(holder.pid) * os.path.exists("/proc/locks")
-            output_of(holder)
-    else:
-        with databases.connect(workspace.reader.config.ledger_url) as holder:
-            holder.execute(LOCKS[lock])
-            yield f"pid {holder.info.backend_pid}"
 
 
 @pytest.mark.parametrize("lock", ["sqlite", "advisory", "table"])

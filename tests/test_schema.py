@@ -5,28 +5,19 @@ from uuid import uuid4
 
 import pytest
 from support.clients import outcome, post, refusal_in
-from support.commands import ROOT, run
-from support.databases import connect, execute
+from support.commands import run
+from support.databases import GRANTS, IN_SCHEMA, as_gate, connect, execute
 from support.ledgers import refusals, refuse
 
 from treeship_a2a import Workspace
 
 psycopg = pytest.importorskip("psycopg", reason="the postgres extra is not installed")
 
-GUIDE = (ROOT / "docs/deployment.md").read_text()
-GRANTS, IN_SCHEMA = re.findall(r"```sql\n(.*?)```", GUIDE, re.DOTALL)
 SHADOWED = """
     CREATE TEMP TABLE treeship_records AS SELECT 9223372036854775806 AS seq;
     INSERT INTO public.treeship_records
     VALUES (9223372036854775807, 'a', 'blocked.v1', 'now', NULL, NULL, NULL, 0, '')
 """
-
-
-def as_gate(database_url, statements=GRANTS):
-    """Run the documented statements for a new role. Returns its name and URL."""
-    role = f"gate_{uuid4().hex}"
-    execute(database_url, re.sub(r"treeship_gate\b", role, statements).replace("…", "secret"))
-    return role, re.sub("admin:.*@", f"{role}:secret@", database_url)
 
 
 @pytest.mark.parametrize("schema", ["public", "switch"])

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import shutil
 import signal
 import socket
@@ -10,13 +11,22 @@ import tempfile
 import threading
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from uuid import uuid4
 
 import psutil
 from stage import free_port, wait_for_port
 
-from support.commands import eventually
+from support.commands import ROOT, eventually, output_of, python
 
 TAKE_WRITE_LOCK = "SELECT pg_advisory_lock(x'7472656573686970'::bigint)"
+LOCKS = {
+    "advisory": TAKE_WRITE_LOCK,
+    "table": "BEGIN; LOCK treeship_records IN EXCLUSIVE MODE",
+    "both tables": "BEGIN; LOCK treeship_records, treeship_gates IN SHARE MODE",
+    "even reads": "BEGIN; LOCK treeship_records",
+}
+GUIDE = (ROOT / "docs/deployment.md").read_text()
+GRANTS, IN_SCHEMA = re.findall(r"```sql\n(.*?)```", GUIDE, re.DOTALL)
 
 
 def pgbouncer_binary():
@@ -106,6 +116,34 @@ def execute(url, statement):
     with connect(url) as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.description else None
+
+
+def as_gate(database_url, statements=GRANTS):
+    """Run the documented statements for a new role. Returns its name and URL."""
+    role = f"gate_{uuid4().hex}"
+    execute(database_url, re.sub(r"treeship_gate\b", role, statements).replace("…", "secret"))
+    return role, re.sub("admin:.*@", f"{role}:secret@", database_url)
+
+
+@contextmanager
+def holding(workspace, lock):
+    """Yields the words by which the holder should be named."""
+    if lock == "sqlite":
+        source = """
+            import sqlite3, sys
+            ledger = sqlite3.connect(sys.argv[1])
+            ledger.execute("BEGIN IMMEDIATE")
+            print(flush=True)
+            sys.stdin.read()
+        """
+        with python(source, workspace.location.ledger_file) as holder:
+            holder.stdout.readline()
+            yield str(holder.pid) * os.path.exists("/proc/locks")
+            output_of(holder)
+    else:
+        with connect(workspace.reader.config.ledger_url) as holder:
+            holder.execute(LOCKS[lock])
+            yield f"pid {holder.info.backend_pid}"
 
 
 @contextmanager

@@ -28,6 +28,10 @@ _TOO_OLD = {
     "what": "is too old to obey a halt of one task or conversation",
     "advice": "halt the caller instead, or upgrade it",
 }
+_CLOCKS_DIFFER = {
+    "what": "has a clock by which the halt has already expired",
+    "advice": "halt again with no expiry, and set that host's clock or this one's right",
+}
 _ADVICE = {
     "gate": "kill it if it is frozen or cut off; if it is gone, run `gates forget` with its host",
     "process": "kill it on that host",
@@ -103,15 +107,14 @@ def enforcement_among(
         gate["confirmed"] = gate["verified"] and (
             gate["applied"] >= position or order.id in gate["loose"]
         )
-        is_deaf = bool(halt and halt.names_an_id and "ids" not in gate["understands"])
-        if is_deaf and {"admission", "running"} & {*gate["coverage"]}:
-            gate["confirmed"] = False
+        obstacle = _why_it_cannot_obey(gate, halt) if halt else {}
+        gate["confirmed"] &= not obstacle
         gate["tasks"] = gate["tasks"].get(order.id, dict.fromkeys(OUTCOMES, 0))
         survivors += _unended(gate, halt) if halt else []
         if not gate["confirmed"] and not gate["dead"] and (gate in live or _matters(gate, halt)):
             silence = f"silent for {gate['age']:.0f} s, " if gate["age"] > HEARTBEAT + 1 else ""
             what = f"{silence}has not confirmed the order"
-            survivors.append(_survivor(gate, "gate", what) | (_TOO_OLD if is_deaf else {}))
+            survivors.append(_survivor(gate, "gate", what) | obstacle)
     notes = notes_on(halt, live) if halt and live else []
     if not live:
         notes.append("no gate is running on this workspace: only hooks and checks will obey this")
@@ -121,6 +124,14 @@ def enforcement_among(
     for gate in live + vanished:
         del gate["callers"], gate["survivors"]
     return state
+
+
+def _why_it_cannot_obey(gate: Report, halt: Halt) -> dict[str, str]:
+    """Even once it has applied the order."""
+    if halt.has_expired(gate["expired_through"]) and not halt.has_expired(time.time()):
+        return _CLOCKS_DIFFER
+    serves = {"admission", "running"} & {*gate["coverage"]}
+    return _TOO_OLD if serves and halt.names_an_id and "ids" not in gate["understands"] else {}
 
 
 def _unended(gate: Report, halt: Halt) -> list[Report]:

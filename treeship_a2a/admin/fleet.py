@@ -25,7 +25,8 @@ def read_gates(reader: Reader) -> tuple[list[Report], list[Report]]:
             report = decode_report(data, reader.keyring)
             reports.append({**report, "row": row, "age": round(max(age, 0), 3)})
     # One entry a gate, however many rows hold a copy of its report.
-    newest = {each["id"]: each for each in sorted(reports, key=lambda each: -each["age"])}
+    reports.sort(key=lambda each: (each["verified"], -each["age"]))
+    newest = {each["id"]: each for each in reports}
     reports = sorted(newest.values(), key=lambda each: (each["host"], each["pid"], each["id"]))
     has_lost_records = reader.follower.has_lost_records()
     loose = {order.id for order in reader.book.loose.copy().values()}

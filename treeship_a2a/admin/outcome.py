@@ -69,6 +69,13 @@ def _caveats(audit: Audit) -> Iterator[str]:
         yield f"that the threads and subprocesses of {count(findings.unaccounted, 'task')} ended"
     for what, number in findings.not_understood.items():
         yield f"the meaning of {count(number, 'record')}, chained and signed: {what}"
+    for halt in audit.book.issued.values():
+        key = audit.book.keyring.keys[audit.book.orders[halt.id].kid]
+        if key.retirement and audit.book.orders[halt.id].digest not in key.valid_orders:
+            yield (
+                f"that the halt {halt.id} was signed before its key {key.id} was retired: the "
+                "retirement does not list it, and it counts only as another key put it in the chain"
+            )
     for recovery in audit.recoveries:
         yield f"what was lost before record {recovery.seq}: the ledger had been rolled back"
     if audit.seal and audit.seal.payload.get("written_off"):

@@ -138,9 +138,13 @@ def give_halt(workspace: Workspace, actor: str, timeout: float, hosts: int, **te
     obstacle = obstacle_to(workspace.reader, asked)
     halt = workspace.halt(actor, timeout=0, approvals=1 if obstacle else asked, **terms)
     effect = _effect(workspace, halt.id, timeout, hosts)
-    if (old := terms.get("replaces")) and old not in workspace.reader.book.lifts:
+    book, old = workspace.reader.book, terms.get("replaces")
+    if old in book.lifts:
+        lift = book.lifts[old]
+        effect["replaced"] = {"halt": old, "actor": lift.payload["actor"], "lift": lift.id}
+    elif old:
         effect["warnings"].append(f"{old} stands too, until other keys have approved its lift")
-    if cause := workspace.reader.book.orders[halt.id].meta.get(UNCHAINED):
+    if cause := book.orders[halt.id].meta.get(UNCHAINED):
         effect["warnings"].insert(
             0, f"{cause}. The halt holds all the same, and joins the chain once it can"
         )

@@ -50,8 +50,9 @@ from treeship_a2a.sources import demerzel as demerzel_marker
 logger = logging.getLogger("treeship_a2a")
 
 _HALT_ID = re.compile("art_[0-9a-f]{32}|sha256:[0-9a-f]+")
-#: Seconds that a halt waits for the write lock before it goes round it.
-_HALT_PATIENCE = 1.0
+#: Seconds that a halt waits for the write lock before it goes round it, and if the last one has
+#: only just done so.
+_HALT_PATIENCE, _BRIEF_PATIENCE = 1.0, 0.01
 
 
 class Lifted(NamedTuple):
@@ -96,6 +97,7 @@ class Workspace:
         self.reader = self.sources.ledger.open()
         self.writer = Writer(self.reader, passphrase)
         self._polling = threading.Lock()
+        self._is_locked_until = 0.0
         #: The pinned root public key, which verifies this workspace's receipts and packages.
         self.root_key = format_public_key(self.reader.config.root)
         if create:
@@ -292,8 +294,9 @@ class Workspace:
         if wanted.approvals > 1:
             meta |= {"approvals": wanted.approvals, "approvers": approvers_now(self.reader.keyring)}
         terms = without_empty(payload), without_empty(meta)
+        patience = _BRIEF_PATIENCE if time.monotonic() < self._is_locked_until else _HALT_PATIENCE
         try:
-            with self.writer.appending("halt", _HALT_PATIENCE) as pen:
+            with self.writer.appending("halt", patience) as pen:
                 if not repeat_allowed:
                     self._refuse_repeat(wanted)
                 return pen.add(HALT, *terms)
@@ -302,6 +305,8 @@ class Workspace:
             if not is_reachable and not isinstance(error, LedgerBusy):
                 raise
             obstacle = error
+        if isinstance(obstacle, LedgerBusy):
+            self._is_locked_until = time.monotonic() + _HALT_PATIENCE
         is_unknown = isinstance(obstacle, OutcomeUnknown)
         why = "the commit of a first attempt was not answered" if is_unknown else str(obstacle)
         try:

@@ -235,6 +235,8 @@ def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: An
         raise WorkspaceError(f"{error}{check}. {stop_all}") from None
     lines = ["actor halted", *halt_fields(result), *fields(workspace=result["workspace"])]
     lines[:0] = filter(None, [result["notice"]])
+    if old := result.get("replaced"):
+        lines += fields(lifted=f"{old['halt']}, the halt of {old['actor']}")
     lines += fields(demerzel=marker_path() if terms.get("demerzel") else None)
     _finish(invocation, result, lines, required=waiting["required"])
     if result["approvals"] < terms.get("approvals", 1):

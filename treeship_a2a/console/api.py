@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -22,7 +23,7 @@ from treeship_a2a.admin.terms import actor_filter
 from treeship_a2a.admin.tokens import Token
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.console.alerts import Alerts, halt_for
-from treeship_a2a.errors import InvalidInput, NoRight, TreeshipError
+from treeship_a2a.errors import InvalidInput, NoRight, OrderRejected, TreeshipError
 
 Document = dict[str, Any]
 
@@ -104,22 +105,30 @@ def _halt(call: Call) -> Document:
         return dry_run(call.workspace.reader, actor, **terms)
     if terms["replaces"] and "lift" not in call.token.rights:
         raise NoRight("replacing a halt lifts it, so it needs a token with the right to lift")
-    return _visible(call, give_halt(call.workspace, actor, BRIEF_WAIT, 0, halted_by=by, **terms))
+    give = partial(give_halt, call.workspace, actor, BRIEF_WAIT, 0, halted_by=by, **terms)
+    return _visible(call, give, "is already halted, or cannot be on these terms")
 
 
 def _lift(call: Call) -> Document:
     order, by = call.terms, _signed_name(call.token)
-    return _visible(call, give_lift(call.workspace, order.actor, BRIEF_WAIT, 0, order.reason, by))
+    give = partial(give_lift, call.workspace, order.actor, BRIEF_WAIT, 0, order.reason, by)
+    return _visible(call, give, "is not halted by an order that this can lift")
 
 
 def _signed_name(token: Token) -> str:
     return f"token:{token.name}"
 
 
-def _visible(call: Call, result: Document) -> Document:
+def _visible(call: Call, give: Callable[[], Document], rejection: str) -> Document:
     """A token that may not view learns of its own order, and of the gates only in numbers."""
     if "view" in call.token.rights:
-        return result
+        return give()
+    try:
+        result = give()
+    except NoRight:
+        raise
+    except OrderRejected:  # its text has others' names and reasons
+        raise OrderRejected(f"{call.terms.actor} {rejection}: no order was given") from None
     state = result["enforcement"] or {}
     totals = {name: state.get(name) for name in ("confirmed", "enforcing", "lagging", "tasks")}
     own = ("status", "actor", "halt", "lift", "issued_at", "expires_at", "approvals")

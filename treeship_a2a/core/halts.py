@@ -156,6 +156,12 @@ class HaltSet:
         in_force = (halt for halt in self.all if not halt.has_expired(now))
         return sorted(in_force, key=lambda halt: halt.issued_at or "")
 
+    def expired_through(self, now: float) -> float:
+        """The latest expiry that has passed, which shows others what this clock has ended."""
+        return max(
+            (halt.expires_at or 0.0 for halt in self.all if halt.has_expired(now)), default=0.0
+        )
+
     def naming(self, target: str, now: float) -> list[Halt]:
         """The halts in force that name exactly `target`."""
         held = self._by_target.get(canonical(target), [])

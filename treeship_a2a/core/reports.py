@@ -87,6 +87,7 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
             for each in sent.get("survivors", ())
         ]
         report["leaving"], report["family"] = bool(sent.get("leaving")), int(sent.get("family", 0))
+        report["expired_through"] = float(sent.get("expired_through", 0))
         report["loose"] = [*map(str, sent.get("loose", ()))]
         report["process_space"] = text_or_none(sent.get("process_space"))
         report["activity_failing"] = text_or_none(sent.get("activity_failing"))
@@ -101,7 +102,7 @@ def open_signed(data: bytes, keyring: Keyring) -> dict[str, Any]:
     signature, body = data[: 2 * SIGNATURE_SIZE], data[2 * SIGNATURE_SIZE :]
     sent = json.loads(body)
     key = keyring.keys.get(sent["key_id"])
-    is_active = key is not None and not key.retirement
+    is_active = key is not None and "refuse" in key.rights and not key.retirement
     is_signed = key and is_signed_by(key.public, _DOMAIN + body, bytes.fromhex(signature.decode()))
     return {**sent, "verified": bool(is_active and is_signed)}
 

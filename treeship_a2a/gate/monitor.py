@@ -299,6 +299,7 @@ class Monitor:
         self.reporter.publish(
             staleness=self.setup.staleness if self.sources.ledger.is_remote else 0.0,
             last_order=applied.last_order,
+            expired_through=applied.halts.expired_through(time.time()),
             loose=applied.readings[0].loose[-_LOOSE_REPORTED:],
             receipts_failing=self.recorder.failure,
             activity_failing=self.activity.failure,

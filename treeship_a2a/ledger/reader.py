@@ -142,6 +142,8 @@ class Reader:
         self._revision: object = None
         #: The rows of unchained halts that have been read, whatever they held.
         self.posted: set[str] = set()
+        #: Why those rows cannot be read, other than by a lock. A halt may be among them.
+        self.posting_problem: str | None = None
 
     def require_key(self) -> None:
         location = self.location
@@ -174,9 +176,15 @@ class Reader:
                 self.markers.refresh()
 
     def read_posted_halts(self) -> None:
-        # Where the gates' table cannot be read, no halt can have been posted in it.
-        with self.lock, suppress(WorkspaceError):
-            for row, data in self.ledger.posted_halts(self.posted).items():
+        with self.lock:
+            posted, self.posting_problem = {}, None
+            try:
+                posted = self.ledger.posted_halts(self.posted)
+            except LedgerBusy:  # then none can be posted either, and halts come as notifications
+                pass
+            except WorkspaceError as error:
+                self.posting_problem = str(error)
+            for row, data in posted.items():
                 if self.follower.tip is not START:  # until then its key may only be unknown to us
                     self.posted.add(row)
                 with suppress(InvalidRecord):

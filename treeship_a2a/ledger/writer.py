@@ -63,6 +63,8 @@ class Pen:
         self.query: Query | None = None
 
     def add(self, kind: str, payload: dict[str, Any], meta: dict[str, Any]) -> Record:
+        if kind == HALT:  # or a caller could test guesses at the reason against the order's id
+            meta = {**meta, "nonce": os.urandom(12).hex()}
         row = self._sign(self._draft(kind, (payload, meta, time.time()), self.seq, self.head))
         record = decode_record(row.record)
         if kind in ORDER_KINDS:

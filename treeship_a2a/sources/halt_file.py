@@ -59,8 +59,8 @@ class FileSource:
                 return []
             data = None
         changed_at = stamp[2] / 1e9
-        # Every touched file is empty; its time tells one halt from the next.
-        seen = data or f"{path} {stamp[2]}".encode(errors="replace")
+        # The stamp tells one empty file from the next, and keeps callers from guessing a reason.
+        seen = f"{path} {stamp} ".encode(errors="replace") + (data or b"")
         halt = Halt(
             id="sha256:" + sha256(seen).hexdigest(),
             actor=EVERYONE,

@@ -9,7 +9,7 @@ from treeship_a2a.core.halts import LEDGER, Halt
 from treeship_a2a.core.records import Record
 from treeship_a2a.core.state import is_lift
 from treeship_a2a.core.text import parse_time
-from treeship_a2a.errors import InvalidInput
+from treeship_a2a.errors import InvalidInput, WorkspaceError
 from treeship_a2a.ledger.reader import Reader
 from treeship_a2a.settings import Location
 from treeship_a2a.sources.base import Reading, Sighting
@@ -49,6 +49,8 @@ class LedgerSource:
                 if (version := (reader.book.version, reader.follower.applied)) != self._version:
                     self._version, self.reading = version, self._read(reader)
         reader.require_whole()
+        if problem := reader.posting_problem:
+            raise WorkspaceError(problem)
         if was_failing:
             reader.require_key()
         self._polled_at, self._is_failing = began, False
