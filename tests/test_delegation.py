@@ -171,7 +171,8 @@ def answering_with(status, body, app):
 
 
 @pytest.mark.parametrize(
-    ("status", "body"), [(504, ""), (200, "{"), (200, '{"jsonrpc":"2.0","result":{"task":1}}')]
+    ("status", "body"),
+    [(504, ""), (503, ""), (408, ""), (200, "{"), (200, '{"jsonrpc":"2.0","result":{"task":1}}')],
 )
 def test_a_task_whose_answer_was_lost_is_recalled(
     workspace, serve, effects, tmp_path, status, body

@@ -2,12 +2,16 @@
 
 import asyncio
 import sys
+from uuid import uuid4
 
 import anyio
 import mcp
 import pytest
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
+from mcp.server.auth.provider import AccessToken
+from mcp.server.auth.settings import AuthSettings
 from support import mcp_server
+from support.clients import as_user, http
 from support.commands import eventually
 from support.ledgers import refusals
 from support.traces import assert_grows, assert_still, halt
@@ -120,3 +124,28 @@ async def test_a_client_that_cancels_a_call_cuts_no_shield_short(workspace, serv
         call.cancel()
         await asyncio.to_thread(eventually, (effects / "tidied").exists)
     assert refusals(workspace) == []
+
+
+async def test_with_oauth_the_caller_is_the_person_and_the_client_its_agent(
+    workspace, serve, effects
+):
+    class Verifier:
+        async def verify_token(self, token):
+            return AccessToken(token=token, client_id="desktop", subject=token, scopes=[])
+
+    auth = AuthSettings(issuer_url="http://127.0.0.1", resource_server_url=None)
+    server = mcp_server.make_server(effects, token_verifier=Verifier(), auth=auth)
+    app = server.streamable_http_app(stateless_http=True, json_response=True)
+    app.add_middleware(HaltMiddleware)
+    url = serve(app) + "/mcp"
+
+    def is_served(person):
+        params = {"name": "touch", "arguments": {"name": (name := uuid4().hex)}}
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        http.post(url, json=call, headers={"Accept": "application/json", **as_user(person)})
+        return (effects / name).exists()
+
+    workspace.halt("human://ann")
+    assert (is_served("ann"), is_served("bob")) == (False, True)
+    workspace.halt("agent://desktop", exempt_agents=["human://cy"])
+    assert (is_served("bob"), is_served("cy")) == (False, True)

@@ -1,6 +1,7 @@
 """A fleet on one PostgreSQL: set-up, what the database is trusted with, and its outages."""
 
 import threading
+import time
 
 import pytest
 from stage import free_port
@@ -11,6 +12,7 @@ from support.ledgers import audit, forge, lift_payload, new_key, records, refusa
 
 from treeship_a2a import Gate, TreeshipError, Unavailable, Workspace
 from treeship_a2a.core.reports import decode_report, encode_report
+from treeship_a2a.ledger.reader import REUSE_WINDOW
 
 psycopg = pytest.importorskip("psycopg", reason="the postgres extra is not installed")
 
@@ -128,6 +130,7 @@ def test_an_outage_in_a_flood_loses_nothing(postgres, shared, replica, spawn, ef
             eventually(lambda: any("treeship_receipt" not in each for each in answers))
             (home := replica["TREESHIP_A2A_HOME"]).mkdir()
             (home / "HALT").touch()
+            time.sleep(2 * REUSE_WINDOW)
             assert outcome(urls[1], effects) == "halted"
             (home / "HALT").unlink()
         eventually(lambda: {outcome(url, effects) for url in urls} == {"served"})

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -10,7 +11,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
-from support.clients import claiming, http, refusal_in, rpc_body
+from support.clients import as_user, claiming, http, refusal_in, rpc_body
 from support.commands import eventually
 from support.traces import halt, kinds_in
 
@@ -47,8 +48,11 @@ def agent(workspace, serve, proxy):
         if word in ("ping", "stream"):
             first = ["event: ping\ndata: {}\n\n"] * (word == "ping")
             return StreamingResponse(events(task, *first), media_type="text/event-stream")
+        if word in ("resume", "retry"):  # its store still has how an earlier attempt ended
+            state = "INPUT_REQUIRED" if word == "resume" else "FAILED"
+            task["status"] = {"state": f"TASK_STATE_{state}", "timestamp": "2020-01-01T00:00:00Z"}
         await asyncio.sleep(60 * (word == "block"))
-        return Response(status_code=504)
+        return Response(status_code=int(word) if word.isdigit() else 504)
 
     async def answer(request):
         if request.query_params.get("key") != "k" or "x-gateway-secret" in request.headers:
@@ -81,11 +85,12 @@ def agent(workspace, serve, proxy):
         + "/?key=k"
     )
 
-    def send(text, actor="ann", **message):
-        body, before = rpc_body(text, "SendMessage", returnImmediately=True), len(tasks)
+    def send(text, actor="ann", headers=(), **message):
+        body, before = rpc_body(text, returnImmediately=text != "resume"), len(tasks)
         body["params"]["message"] |= message
         body["id"] = body.pop("id")  # last, as the JavaScript client has it
-        headers = {"A2A-Version": "1.0", "X-Gateway-Secret": "s", **claiming(f"agent://{actor}")}
+        headers = {"A2A-Version": "1.0", "X-Gateway-Secret": "s", **dict(headers)}
+        headers |= claiming(f"agent://{actor}")
         answers = []
         threading.Thread(
             target=lambda: answers.append(http.post(url, json=body, headers=headers)), daemon=True
@@ -100,12 +105,14 @@ def agent(workspace, serve, proxy):
 
 
 def test_whatever_it_answers_its_tasks_are_cancelled(workspace, agent):
-    for text in ("auth", "ping", "504", "block", "block", f"block {PADDING}"):
+    for text in ("auth", "ping", "408", "503", "504", "524", "block", "block", f"block {PADDING}"):
         agent.send(text)
     agent.send("input", taskId="an-earlier-one")
+    eventually(agent.send("resume", taskId="a-paused-one").copy)
+    time.sleep(0.5)  # in which the proxy asks after it
     answers = agent.send(f"stream {PADDING}")
     assert halt(workspace, "ann")["confirmed"]
-    assert agent.states() == ["CANCELED"] * 8
+    assert agent.states() == ["CANCELED"] * 12
     last = json.loads(eventually(lambda: answers)[0].text.split("data: ")[-1])
     assert (last["id"], "treeship_receipt" in str(last)) == (7, True)
 
@@ -116,6 +123,17 @@ def test_a_message_id_that_two_callers_share_names_neither_task(workspace, agent
     agent.tasks.popitem()  # as if it were still queued
     assert kinds_in(halt(workspace, "ann", timeout=3)) == ["delegated task"]
     assert agent.states() == ["WORKING"]
+
+
+def test_an_earlier_attempts_end_is_not_taken_for_a_retrys(workspace, agent):
+    eventually(agent.send("retry").copy)
+    assert kinds_in(halt(workspace, "ann", timeout=3)) == ["delegated task"]
+
+
+def test_a_task_that_a_lapsed_token_no_longer_finds_may_go_on(workspace, agent):
+    eventually(agent.send("auth", headers=as_user("ann")).copy)
+    agent.tasks.clear()
+    assert kinds_in(halt(workspace, "ann", timeout=2)) == ["delegated task"]
 
 
 def test_no_false_alarm_for_an_upload_or_a_task_lost_in_a_restart(workspace, agent):

@@ -278,3 +278,28 @@ def test_with_nothing_halted_work_is_as_it_was(workspace, serve, effects):
     answer = post(serve(app_doing(effects, work)), "do it", as_user("ann")).json()
     assert answer["result"]["task"]["status"]["state"] == "TASK_STATE_COMPLETED"
     assert seen == [b"a\n", 3, 4, "thread"]
+
+
+def test_a_stop_between_requests_leaves_an_http2_connection_whole(workspace, tally, serve, effects):
+    client, is_halted = httpx.AsyncClient(http1=False, http2=True, verify=False), threading.Event()
+
+    async def work(name):
+        await client.get(f"{tally}/{name}" + "/slow" * (name == "bob"))
+        if name == "ann":
+            mark(effects / "blocking")
+            is_halted.wait(20)
+            await client.get(f"{tally}/late", headers={"x-new": "for the header table"})
+        await client.get(f"{tally}/{name}.done", headers={"x-new": "for the header table"})
+
+    url = serve(app_doing(effects, work))
+    start(url, "do", "bob")
+    assert_grows(effects / "bob")
+    threading.Thread(target=start, args=(url, "do", "ann"), daemon=True).start()
+    eventually((effects / "blocking").exists)
+    halt(workspace, "ann", timeout=0.3)
+    is_halted.set()
+    start(url, "do", "cy")
+    eventually((effects / "cy.done").exists, 5)
+    assert_grows(effects / "bob")
+    assert not (effects / "late").exists()
+    halt(workspace, "*")

@@ -12,27 +12,11 @@ from functools import partial
 import anyio
 import pytest
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
+from mcp import Client
+from support import mcp_server
 from support.commands import eventually
 from support.kinds_of_work import async_steps
 from support.traces import app_doing, assert_grows, assert_still, halt, length, mark, start
-
-
-def test_a_call_that_another_task_waits_for_too_is_finished(workspace, serve, effects):
-    calls = []
-
-    async def work(name):
-        calls[:] = calls or [asyncio.create_task(asyncio.sleep(1))]
-        mark(effects / name)
-        await asyncio.shield(calls[0])
-        mark(effects / f"{name}.done")
-
-    url = serve(app_doing(effects, work))
-    for name in ("ann", "bob"):
-        start(url, "do", name)
-        eventually((effects / name).exists)
-    assert halt(workspace, "ann")["confirmed"]
-    eventually((effects / "bob.done").exists, 5)
-    assert not (effects / "ann.done").exists()
 
 
 def test_the_apps_scheduler_runs_on_though_a_halted_task_gave_it_a_job(workspace, serve, effects):
@@ -60,9 +44,10 @@ def test_the_apps_scheduler_runs_on_though_a_halted_task_gave_it_a_job(workspace
     assert_grows(effects / "beat")
 
 
+@pytest.mark.parametrize("task_lasts", [600, 0])
 @pytest.mark.parametrize("how", ["start_soon", "start", "create_task"])
 def test_the_apps_task_group_outlives_a_halted_tasks_job(
-    workspace, serve, effects, monkeypatch, how
+    workspace, serve, effects, monkeypatch, how, task_lasts
 ):
     if not hasattr(anyio.abc.TaskGroup, how):
         how = "start_soon"  # an older anyio
@@ -87,7 +72,7 @@ def test_the_apps_task_group_outlives_a_halted_tasks_job(
             groups[0].create_task(job(name))
         else:
             groups[0].start_soon(job, name)
-        await asyncio.sleep(600)
+        await asyncio.sleep(task_lasts)
 
     app = app_doing(effects, work)
     app.router.lifespan_context = lifespan
@@ -100,9 +85,15 @@ def test_the_apps_task_group_outlives_a_halted_tasks_job(
     assert_grows(effects / "bob")
 
 
+async def then(job):
+    await asyncio.sleep(1)
+    await asyncio.to_thread(job)
+
+
 @pytest.mark.parametrize(
     "give",
     [
+        lambda job: asyncio.create_task(then(job)),
         lambda job: asyncio.create_task(asyncio.to_thread(job)),
         lambda job: asyncio.get_running_loop().run_in_executor(None, job),
     ],
@@ -170,3 +161,29 @@ def test_blocked_writers_keep_their_turns_and_submit_its_keywords(workspace, ser
     start(serve(app_doing(effects, partial(asyncio.to_thread, run))), "do", "ann")
     eventually(lambda: length(effects / "ann"), 10)
     assert (effects / "ann").read_text() == "[0, 1, 2, 3, 4]"
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+def test_the_apps_mcp_client_outlives_a_halted_tasks_call(workspace, serve, effects, mode):
+    tools, clients = serve(mcp_server.make_server(effects).streamable_http_app()), []
+
+    @asynccontextmanager
+    async def lifespan(_app):
+        async with Client(tools + "/mcp", mode=mode) as client:
+            clients.append(client)
+            yield
+
+    async def work(name):
+        await clients[0].call_tool("mark", {"name": name, "times": 100})
+        mark(effects / f"{name}.done")
+
+    app = app_doing(effects, work)
+    app.router.lifespan_context = lifespan
+    url = serve(app)
+    for name in ("ann", "bob"):
+        start(url, "do", name)
+        assert_grows(effects / name)
+    assert halt(workspace, "ann")["confirmed"]
+    start(url, "do", "cy")
+    eventually(lambda: length(effects / "bob.done") and length(effects / "cy.done"), 10)
+    assert not (effects / "ann.done").exists()

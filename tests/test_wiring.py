@@ -9,13 +9,11 @@ import zlib
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-import grpc
 import pytest
-from a2a.client import ClientConfig, ClientFactory
 from a2a.server.context import ServerCallContext
-from a2a.server.request_handlers import DefaultRequestHandler, GrpcHandler, LegacyRequestHandler
+from a2a.server.request_handlers import DefaultRequestHandler, LegacyRequestHandler
 from a2a.server.tasks import InMemoryTaskStore
-from a2a.types import SendMessageRequest, a2a_pb2_grpc
+from a2a.types import SendMessageRequest
 from fastapi import Body, FastAPI, Request
 from fastapi.routing import APIRoute
 from google.protobuf.json_format import MessageToDict, ParseDict
@@ -34,7 +32,6 @@ from support.clients import (
     post,
     refusal_in,
     rpc_body,
-    send,
     state_of,
 )
 from support.commands import eventually
@@ -47,6 +44,7 @@ from support.wiring import (
     V1,
     behind_a_dependency,
     coverage,
+    in_a_closure,
     passing_on,
     reading_the_body,
     sdk_endpoint,
@@ -54,15 +52,6 @@ from support.wiring import (
 )
 
 from treeship_a2a import HaltMiddleware
-
-
-def in_a_closure(handler):
-    inner = sdk_endpoint(handler)
-
-    async def endpoint(request: Request):
-        return await inner(request)
-
-    return endpoint
 
 
 def by_hand(handler):
@@ -281,25 +270,6 @@ def test_an_app_without_the_line_is_left_alone(workspace, serve, effects):
     bare = serve(Starlette(routes=make_routes(make_handler(effects))))
     workspace.halt("*")
     assert (outcome(guarded, effects), outcome(bare, effects)) == ("halted", "served")
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize("endpoint_for", [sdk_endpoint, in_a_closure])
-async def test_a_handler_shared_with_a_grpc_server(workspace, serve, effects, endpoint_for):
-    handler, server = make_handler(effects), grpc.aio.server()
-    route = Route("/", endpoint_for(handler), methods=["POST"])
-    serve(Starlette(routes=[route], middleware=[HALT]))
-    a2a_pb2_grpc.add_A2AServiceServicer_to_server(GrpcHandler(handler), server)
-    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    await server.start()
-    config = ClientConfig(
-        supported_protocol_bindings=["GRPC"], grpc_channel_factory=grpc.aio.insecure_channel
-    )
-    workspace.halt("*")
-    async with ClientFactory(config).create(make_card(address, "GRPC")) as client:
-        assert state_of((await send(client, "touch a"))[-1]) == "rejected"
-    await server.stop(None)
-    assert not (effects / "a").exists()
 
 
 @pytest.mark.parametrize("answers", ["at once", "when it has finished"])

@@ -5,8 +5,8 @@ from pathlib import Path
 from mcp.server.mcpserver import MCPServer
 
 
-def make_server(effects):
-    server = MCPServer("files")
+def make_server(effects, **options):
+    server = MCPServer("files", **options)
 
     @server.tool()
     def touch(name: str) -> str:

@@ -59,3 +59,12 @@ def behind_a_dependency(endpoint, naming):
     app.state.sets_scope = naming == "the scope"
     app.include_router(router)
     return app
+
+
+def in_a_closure(handler):
+    inner = sdk_endpoint(handler)
+
+    async def endpoint(request: Request):
+        return await inner(request)
+
+    return endpoint

@@ -6,12 +6,10 @@ import sys
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from contextvars import Context, copy_context
-from functools import partial, wraps
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
-
-from anyio._backends import _asyncio as anyio_backend
 
 from treeship_a2a.containment import origins
 from treeship_a2a.containment.fence import Stopped, is_stop, pass_fence
@@ -48,9 +46,6 @@ def install() -> None:
     for loop in loop_classes():
         patch(loop, "create_task", _following)
     follow_timers()
-    for name in ("start_soon", "start"):
-        patch(anyio_backend.TaskGroup, name, _sparing_the_group)
-    patch(anyio_backend.TaskGroup, "create_task", _sparing_the_group_of_a_coroutine)
 
 
 def follow_timers() -> None:
@@ -151,45 +146,19 @@ def _is_shared_chain(callback: Any) -> bool:
     return False
 
 
-def _sparing_the_group(start_soon: Any) -> Any:
-    def sparing(group: Any, func: Any, *arguments: Any, **keywords: Any) -> Any:
-        """anyio cancels a whole group with any of its tasks, and the group may be the app's."""
-        hold = holding.get()
-        if hold is None or not origins.is_started_by_app():
-            return start_soon(group, func, *arguments, **keywords)
-
-        @wraps(func)
-        async def run(*given: Any, **named: Any) -> Any:
-            return await _ending_quietly(hold, func(*given, **named))
-
-        return start_soon(group, run, *arguments, **keywords)
-
-    return sparing
-
-
-def _sparing_the_group_of_a_coroutine(create_task: Any) -> Any:
-    def sparing(group: Any, coro: Any, **keywords: Any) -> Any:
-        if (hold := holding.get()) and origins.is_started_by_app():
-            coro = _ending_quietly(hold, coro)
-        return create_task(group, coro, **keywords)
-
-    return sparing
-
-
-async def _ending_quietly(hold: Hold, coroutine: Any) -> Any:
+def owner_of_new_task() -> Owner | None:
     try:
-        return await coroutine
-    except asyncio.CancelledError:
-        if not hold.owner.stopped_at:
-            raise
+        return pass_fence()
+    except Stopped:  # it is cancelled like the rest, which asyncio's callers are ready for
+        return starter.owner if (starter := current_hold()) else None
 
 
 def _hold_for(coroutine: Any) -> Hold | None:
-    try:
-        owner = pass_fence()
-    except Stopped:  # it is cancelled like the rest, which asyncio's callers are ready for
-        owner = starter.owner if (starter := current_hold()) else None
-    if owner is None:
+    starter = current_hold()
+    if starter and (prepared := starter.next_task):
+        starter.next_task = None
+        return prepared
+    if (owner := owner_of_new_task()) is None:
         return hold_under_service(ASYNCIO_TASK, origins.name_of(coroutine))
     is_apps = origins.is_app_code(coroutine) or origins.is_started_by_app()
     hold = Hold(owner, ASYNCIO_TASK, origins.name_of(coroutine), is_library=not is_apps)

@@ -16,6 +16,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from anyio._backends import _asyncio as anyio_backend
+from anyio.streams.tls import TLSStream
 
 from treeship_a2a.containment.asyncio_tasks import loop_classes
 from treeship_a2a.containment.fence import pass_fence
@@ -26,7 +27,7 @@ from treeship_a2a.patching import patch
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _SHARED = object()
 #: Connections that carry several requests at once, each with the id of its one user, or `_SHARED`.
-_multiplexed: WeakKeyDictionary[socket.socket, object] = WeakKeyDictionary()
+_multiplexed: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 #: The sockets that one task has made, and that no other has sent on.
 _makers: WeakKeyDictionary[socket.socket, "ref[Owner]"] = WeakKeyDictionary()
 
@@ -46,7 +47,8 @@ def install() -> None:
     ):
         patch(holder_of_write, "write", _fencing)
         patch(holder_of_write, "writelines", _fencing)
-    patch(anyio_backend.SocketStream, "send", _fencing_async)
+    for stream in (anyio_backend.SocketStream, TLSStream):
+        patch(stream, "send", _fencing_stream)
     for loop in loop_classes():
         for name in ("create_connection", "create_unix_connection", "sock_connect"):
             patch(loop, name, _connecting)
@@ -132,9 +134,12 @@ def _awaits_borrowed_answer(sock: socket.socket, owner: Owner) -> bool:
     return owner.is_fenced and _is_borrowed(sock, owner, sys._getframe())
 
 
-def _note_sender(sock: socket.socket, data: object, sender: int) -> None:
+def _note_sender(sock: object, data: object, sender: int) -> None:
     if type(data) is bytes and data.startswith(_HTTP2_PREFACE):
         _multiplexed[sock] = sender
+        # Its frames must pass, so the fence stands before a request's first is made.
+        h2 = getattr(sys.modules.get("h2.connection"), "H2Connection", None)
+        patch(h2, "send_headers", _fencing)
     elif _multiplexed and _multiplexed.get(sock, sender) != sender:
         _multiplexed[sock] = _SHARED
 
@@ -148,11 +153,16 @@ def _fencing(call: Any) -> Any:
     return fencing
 
 
-def _fencing_async(call: Any) -> Any:
-    async def fencing(*arguments: Any, **keywords: Any) -> Any:
-        if holding.get():
+def _fencing_stream(send: Any) -> Any:
+    async def fencing(stream: Any, item: Any) -> None:
+        hold = holding.get()
+        _note_sender(stream, item, id(hold and hold.owner))
+        if hold and stream in _multiplexed:
+            with detached():  # a frame that is dropped would garble the connection
+                await send(stream, item)
+        else:
             pass_fence()
-        return await call(*arguments, **keywords)
+            await send(stream, item)
 
     return fencing
 

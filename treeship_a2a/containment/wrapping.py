@@ -11,6 +11,7 @@ from treeship_a2a.containment import (
     queues,
     scheduler,
     sockets,
+    task_groups,
     threads,
 )
 
@@ -19,5 +20,7 @@ from treeship_a2a.containment import (
 def install(_kind_of_loop: str) -> None:
     """Before the first task on each kind of event loop, when the app has made its imports."""
     origins.find_app_packages()
-    for module in (asyncio_tasks, processes, queues, sockets, threads, handovers, pipes, scheduler):
+    for module in (asyncio_tasks, task_groups, threads, processes, sockets):
+        module.install()
+    for module in (queues, handovers, pipes, scheduler):  # by which work is handed to others
         module.install()

@@ -187,7 +187,10 @@ class Admission(InContext):
                 found = await identity.ask_for_name(entrance.name_caller, scope)
             except Exception as error:
                 doubt = f"actor= raised {error!r}"
-        name = found.name or identity.name_of(self._user)
+        if not found.name and self._user is not None:
+            user = identity.identity_of(self._user)
+            found = found._replace(name=user.name, agents=found.agents + user.agents)
+        name = found.name
         claimed, has_too_many = identity.read_claims(scope["headers"])
         has_credentials = not name and b"authorization" in dict(scope["headers"])
         actors = Actors(uris_of(name), found.agents + claimed, entrance.gate.service, found.agents)

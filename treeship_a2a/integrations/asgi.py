@@ -26,8 +26,8 @@ from treeship_a2a.integrations.identity import ActorCallable
 from treeship_a2a.patching import patch
 from treeship_a2a.settings import PathArgument
 
-#: The gates of mounted apps, and of servers that send no lifespan, with the loop that serves each.
-_without_lifespan: WeakKeyDictionary[Gate, object] = WeakKeyDictionary()
+#: The loop that serves each gate, so that one which hears of no lifespan can still sign off.
+_loops: WeakKeyDictionary[Gate, object] = WeakKeyDictionary()
 
 
 class HaltMiddleware:
@@ -64,6 +64,7 @@ class HaltMiddleware:
         entrances[id(self._entrance)] = self._entrance
         sdk_internals.wrap_handlers(at_handler)
         patch(getattr(sys.modules.get("uvicorn"), "Server", None), "shutdown", _signing_off)
+        _loops[self.gate] = asyncio._get_running_loop()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -75,6 +76,7 @@ class HaltMiddleware:
                 current_lifespan.reset(lifespan)
             return
         if not self._has_searched:
+            _loops[self.gate] = asyncio.get_running_loop()
             self._search_for_handlers(scope)
         admission = Admission(self._entrance, scope, receive, send)
         scope[ADMISSION_KEY] = (*scope.get(ADMISSION_KEY, ()), admission)
@@ -109,8 +111,6 @@ class HaltMiddleware:
     def _search_for_handlers(self, scope: Scope) -> None:
         """Guard those in plain sight before any request reaches them, for their other callers."""
         self._has_searched = True
-        if scope["type"] != "lifespan":
-            _without_lifespan[self.gate] = asyncio.get_running_loop()
         mcp_calls.install()
         fasta2a_tasks.install()
         self._router = self._router or starlette_internals.router_of_own_app(self, scope)
@@ -122,8 +122,13 @@ class HaltMiddleware:
 def _signing_off(shutdown: Any) -> Any:
     async def signing_off(*arguments: Any, **keywords: Any) -> None:
         await shutdown(*arguments, **keywords)
-        for gate, loop in list(_without_lifespan.items()):
+        for gate, loop in list(_loops.items()):
             if loop is asyncio.get_running_loop():
                 await asyncio.to_thread(gate.close)
 
     return signing_off
+
+
+# Not when the middleware is made, as that is what this brings about. A gRPC server that shares the
+# mounted app's handler may get its tasks first.
+starlette_internals.start_mounted_apps_with(HaltMiddleware)

@@ -17,7 +17,7 @@ import httpx
 from treeship_a2a.containment.fence import Stopped, pass_fence
 from treeship_a2a.containment.owner import DELEGATION, Dispatch, Owner, Remain, current_hold
 from treeship_a2a.integrations import sdk_client_internals as sdk
-from treeship_a2a.integrations.protocol import FINAL, WORKING
+from treeship_a2a.integrations.protocol import FINAL, WORKING, may_hide_a_task
 from treeship_a2a.integrations.refusals import SURVIVORS_KEY, causes_of, keys_in_status
 
 logger = logging.getLogger("treeship_a2a")
@@ -133,7 +133,7 @@ def are_all_beyond_reach(remains: list[Remain], recalls: "list[asyncio.Task[None
 def _may_have_arrived(error: BaseException) -> bool:
     """Whether a send's failure leaves it open that the other agent has begun on the task."""
     if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in (500, 502, 504)
+        return may_hide_a_task(error.response.status_code, error.response.headers)
     if type(error).__name__ == "AioRpcError":
         return "DEADLINE_EXCEEDED" in repr(error)
     return isinstance(error, _LOST_ANSWERS) or type(error).__name__ == "ParseError"

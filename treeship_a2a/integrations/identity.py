@@ -79,6 +79,14 @@ def read_claims(
     return claimed, room < -1 or max(len(names), len(joined)) > MAX_CLAIMS
 
 
+def identity_of(user: Any) -> Identity:
+    """MCP's OAuth names its user after the client, though the token may name a person."""
+    is_mcps = type(user).__module__.startswith("mcp.")
+    if subject := is_mcps and getattr(user.access_token, "subject", None):
+        return Identity(subject, uris_of(name_of(user)))
+    return Identity(name_of(user))
+
+
 def name_of(user: Any) -> str | None:
     """The name of a Starlette user: its `identity`, else its `display_name`."""
     if user is None or isinstance(user, str):

@@ -6,6 +6,7 @@ The shapes are those that every A2A client keeps. See docs/refusals.md.
 import json
 import re
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -163,6 +164,11 @@ def leaves_work_going(start: bytes, end: bytes) -> bool:
         is_document = ends.lstrip().startswith(b"{")
         return not WORKING.isdisjoint(states if is_document else states[-1:])
     return b'"parts"' not in ends and b'"content"' not in ends  # a message, or a tool's result
+
+
+def may_hide_a_task(status: int, headers: Mapping[str, str]) -> bool:
+    """Whether this HTTP error may be a timeout's or a gateway's, with the task going on."""
+    return (status == 408 or status >= 500) and status != 501 and "treeship-refusal" not in headers
 
 
 def task_id_in(start: bytes) -> str | None:

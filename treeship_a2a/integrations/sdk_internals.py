@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, suppress
@@ -22,6 +23,7 @@ _SEND, _STREAM = "on_message_send", "on_message_send_stream"
 #: What the SDK's own handlers call from both, even if the app took hold of those before we came.
 _SET_UPS = ("_setup_active_task", "_setup_message_execution")
 _PUSH_CONFIGS = ("on_create_task_push_notification_config", "on_set_task_push_notification_config")
+_GRPC_METADATA = "treeship_a2a.grpc"
 #: How the SDK's endpoints lead to their handler.
 _TOWARDS_HANDLER = ("__self__", "request_handler", "handler", "__wrapped__")
 
@@ -35,6 +37,22 @@ def wrap_handlers(on_call: OnCall) -> None:
         logger.error("running tasks cannot be stopped with this a2a-sdk: %s", error)
         return
     for_each_subclass(RequestHandler, partial(_wrap_handler_class, on_call))
+    grpc = sys.modules.get("a2a.server.request_handlers.grpc_handler")
+    for name in ("GrpcServerCallContextBuilder", "CallContextBuilder"):
+        if builder := getattr(grpc, name, None):
+            for_each_subclass(builder, lambda cls: patch(cls, "build", _noting_grpc))
+
+
+def _noting_grpc(build: Any) -> Any:
+    def noting(builder: Any, context: Any) -> Any:
+        """An app's own builder may leave no sign that the call came over gRPC."""
+        call, sent = build(builder, context), context.invocation_metadata() or ()
+        call.state[_GRPC_METADATA] = [
+            (name, str(text)) for name, text in sent if "treeship" in name
+        ]
+        return call
+
+    return noting
 
 
 def _wrap_handler_class(on_call: OnCall, cls: type) -> None:
@@ -90,15 +108,13 @@ def executors_of(handler: Any) -> list[Any]:
 
 
 def is_over_grpc(call: Any) -> bool:
-    return call is not None and "grpc_context" in call.state
+    return call is not None and _GRPC_METADATA in call.state
 
 
 def headers_of(call: Any) -> list[tuple[bytes, bytes]]:
     sent = call.state.get("headers", {})
     headers = [(name, value.encode("latin-1", "replace")) for name, value in sent.items()]
-    if is_over_grpc(call):
-        metadata = call.state["grpc_context"].invocation_metadata() or ()
-        headers += [(name, value.encode()) for name, value in metadata if isinstance(value, str)]
+    headers += [(name, text.encode()) for name, text in call.state.get(_GRPC_METADATA, ())]
     return [(name.lower().encode(), value) for name, value in headers]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from starlette import routing
 from starlette.routing import Match, Router
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from treeship_a2a.integrations.admission import ADMISSION_KEY, Ahead
 from treeship_a2a.patching import patch
@@ -109,11 +109,39 @@ def has_route(router: Router, scope: Scope) -> bool:
 
 
 def endpoints_under(router: Router) -> Iterator[Any]:
-    """The endpoints of `router`, and of every router that is seen to be mounted below it."""
+    return (getattr(route, "endpoint", None) for route in _routes_under(router))
+
+
+def start_mounted_apps_with(middleware: type) -> None:
+    """A mounted app makes its middleware at its first request. Have it do so on start-up."""
+
+    def starting(lifespan: Any) -> Any:
+        async def start(router: Router, scope: Scope, receive: Receive, send: Send) -> None:
+            async def watch(message: Message) -> None:
+                if message["type"] == "lifespan.startup.complete":
+                    _build_mounted_apps(router, middleware)
+                await send(message)
+
+            await lifespan(router, scope, receive, watch)
+
+        return start
+
+    patch(Router, "lifespan", starting)
+
+
+def _build_mounted_apps(router: Router, middleware: type) -> None:
+    for app in (getattr(route, "_base_app", None) for route in _routes_under(router)):
+        is_ours = any(layer.cls is middleware for layer in getattr(app, "user_middleware", ()))
+        if app and is_ours and app.middleware_stack is None:
+            app.middleware_stack = app.build_middleware_stack()
+
+
+def _routes_under(router: Router) -> Iterator[Any]:
+    """Those of `router`, and of every router that is seen to be mounted below it."""
     met, pending = {id(router)}, [router]
     while pending:
         for route in pending.pop().routes:
-            yield getattr(route, "endpoint", None)
+            yield route
             # FastAPI keeps an included router whole; a Mount keeps its app from its middleware.
             for name in ("endpoint", "original_router", "app", "_base_app"):
                 if (inner := router_behind(getattr(route, name, None))) and id(inner) not in met:

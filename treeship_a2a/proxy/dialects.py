@@ -2,11 +2,13 @@
 
 import json
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 from uuid import uuid4
 
-from treeship_a2a.core.text import format_time, text_or_none
+from treeship_a2a.core.text import format_time, parse_time, text_or_none
+from treeship_a2a.errors import InvalidInput
 from treeship_a2a.integrations.protocol import Work
 from treeship_a2a.integrations.supervisor import Ending
 
@@ -18,6 +20,8 @@ class Progress(NamedTuple):
     task_id: str | None = None
     context_id: str | None = None
     state: str | None = None
+    #: When the agent says that the task took that state.
+    since: float | None = None
 
 
 class Call(NamedTuple):
@@ -110,10 +114,14 @@ def progress_in(document: Any) -> Progress:
     task_id = carrier.get("taskId") or carrier.get("task_id") or carrier.get("id")
     context_id = carrier.get("contextId") or carrier.get("context_id")
     state = str(status.get("state", "")).lower().removeprefix("task_state_").replace("_", "-")
+    since = None
+    with suppress(InvalidInput):
+        since = parse_time(str(status["timestamp"])) if "timestamp" in status else None
     return Progress(
         text_or_none(task_id),
         text_or_none(context_id),
         state.replace("cancelled", "canceled") or None,
+        since,
     )
 
 

@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter, deque
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import aiohttp
@@ -18,6 +18,7 @@ from treeship_a2a.integrations.delegation import STOP_HEADER
 from treeship_a2a.integrations.protocol import (
     FINAL,
     leaves_work_going,
+    may_hide_a_task,
     response_for,
     task_id_in,
 )
@@ -33,7 +34,6 @@ _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _STREAM = [(b"content-type", b"text/event-stream")]
 #: Seconds between two questions about a task, at first and at most.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
-_TIME_TO_RESUME = 10.0
 #: Seconds that a stop, or a request that broke off, waits to learn the task's id.
 _TIME_TO_LEARN = 1.5
 #: For how many seconds, and among how many latest, a task that has no id is taken to go on.
@@ -62,9 +62,11 @@ class RemoteTask(Job):
         self._headers = without(exchange.headers, "content-", "accept", "digest", "idempotency")
         self._progress = Progress(call.task_id, call.context_id)
         self._is_between_events = self._has_survivors = False
-        #: Until then, "input required" may only be the state that a follow-up found its task in.
-        is_early = call.task_id and (call.is_returned_at_once or call.is_stream)
-        self._may_lag_until = monotonic() + _TIME_TO_RESUME if is_early else 0
+        #: Whether "input required" is known not to be the state that a follow-up found its task in.
+        self._has_moved_on = False
+        #: Whether the agent denies that there is such a task, as it would to a lapsed token.
+        self._is_hidden = False
+        self._began_at = time()
         exchange.may_end_with = self._may_end_with
 
     @property
@@ -106,11 +108,7 @@ class RemoteTask(Job):
             background.add(task := asyncio.create_task(self._insist()))
             task.add_done_callback(background.discard)
         else:
-            self._run.found.pop(REMOTE_TASK, None)
-            self._hold.kind, self._hold.name = (
-                DELEGATION,
-                "one at the upstream, whose id is not known",
-            )
+            self._give_up("one at the upstream, whose id is not known")
 
     async def end(self, ending: Ending) -> None:
         exchange, call = self._exchange, self._call
@@ -138,7 +136,7 @@ class RemoteTask(Job):
     def _may_go_on(self) -> bool:
         """An agent may go on by itself once it has been authorised, but not without input."""
         state = self._progress.state
-        is_waiting = state == "input-required" and monotonic() > self._may_lag_until
+        is_waiting = state == "input-required" and (self._has_moved_on or not self._call.task_id)
         return self._exchange.is_sent and state not in FINAL and not is_waiting
 
     def _may_end_with(self, tail: bytes) -> bool:
@@ -149,8 +147,8 @@ class RemoteTask(Job):
 
     async def _pass_on(self, response: aiohttp.ClientResponse) -> None:
         if response.status >= 300:
-            # A gateway that has given up on the agent does not know what became of the task.
-            self._note(Progress(state=None if response.status in (502, 504) else "rejected"))
+            is_open = may_hide_a_task(response.status, response.headers)
+            self._note(Progress(state=None if is_open else "rejected"))
             await self._exchange.pass_on(response)
         elif response.content_type == "text/event-stream":
             await self._pass_on_events(response)
@@ -167,6 +165,7 @@ class RemoteTask(Job):
                 self._note(Progress(state="completed"))
         else:
             self._note(Progress(task_id_in(head)))
+        self._has_moved_on |= not self._call.is_returned_at_once
         if self._run.stopped_at:
             return
         await exchange.begin(response.status, exchange.headers_of(response))
@@ -205,7 +204,7 @@ class RemoteTask(Job):
             if whole and not self._run.stopped_at:
                 self._is_between_events = not is_huge
                 await exchange.write(whole)
-        self._may_lag_until = 0
+        self._has_moved_on = True
         if not self._run.stopped_at:
             await exchange.finish(pending)
 
@@ -218,11 +217,13 @@ class RemoteTask(Job):
         before = self._progress
         if not news.task_id and before.state:
             return
-        if news.state == "working":
-            self._may_lag_until = 0
-        self._progress = Progress(*(new or old for new, old in zip(news, before, strict=True)))
+        self._has_moved_on |= news.state == "working" or self._is_since_the_request(news)
+        self._progress = Progress._make(new or old for new, old in zip(news, before, strict=True))
         if self._progress[:2] != before[:2]:
             self._run.learn_ids(self._progress[:2])
+
+    def _is_since_the_request(self, news: Progress) -> bool:
+        return (news.since or 0) >= self._began_at
 
     async def _learn_id(self) -> bool:
         """A blocking send does not tell its task's id until it ends, and 0.3 cannot list tasks."""
@@ -236,19 +237,24 @@ class RemoteTask(Job):
                 and not call.is_old
                 and await task_begun_by(self._exchange.upstream, call, self._headers)
             )
-            # One that had ended would have been answered, so it may be an earlier one with that id.
-            if task and (self._exchange.is_over.is_set() or progress_in(task).state not in FINAL):
-                self._note(progress_in(task))
+            # One that has ended may be an earlier attempt with that id.
+            news = progress_in(task)
+            if task and (news.state not in FINAL or self._is_since_the_request(news)):
+                self._note(news)
             else:
                 await asyncio.sleep(0.2)
         return bool(self._progress.task_id)
 
     async def _follow(self) -> None:
-        pause, deadline = _FIRST_PAUSE, monotonic() + PRESUMED_WORKING_FOR
-        while self._may_go_on() and monotonic() < deadline:
+        pause = _FIRST_PAUSE
+        while self._may_go_on() and time() < self._began_at + self._worth_following_for():
             await asyncio.sleep(pause)
             await self._ask_about("GetTask", historyLength=0)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+    def _worth_following_for(self) -> float:
+        is_doubtful = self._is_hidden or self._progress.state == "input-required"
+        return _UNNAMED_FOR if is_doubtful else PRESUMED_WORKING_FOR
 
     async def _insist(self) -> None:
         pause, deadline = 0.02, monotonic() + PRESUMED_WORKING_FOR
@@ -257,20 +263,31 @@ class RemoteTask(Job):
             await self._ask_about("CancelTask")
             if self._may_go_on():
                 await self._ask_about("GetTask", historyLength=0)
+            if self._is_hidden:
+                break
             if self._may_go_on():
                 await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
-        if self._has_survivors:
-            self._run.found.pop(REMOTE_TASK, None)
-            self._hold.kind, self._hold.name = DELEGATION, "one that has survivors at the upstream"
+        if self._is_hidden:
+            self._give_up("one that the upstream no longer shows to its caller")
+        elif self._has_survivors:
+            self._give_up("one that has survivors at the upstream")
         else:
             self._hold.drop()
+
+    def _give_up(self, name: str) -> None:
+        """Its end will not be seen, so it counts against this halt alone."""
+        self._run.found.pop(REMOTE_TASK, None)
+        self._hold.kind, self._hold.name = DELEGATION, name
 
     async def _ask_about(self, method: str, **terms: Any) -> None:
         upstream, task_id = self._exchange.upstream, self._progress.task_id
         answer = await ask(upstream, self._call, self._headers, method, id=task_id, **terms)
         if (news := progress_in(answer)).task_id == task_id:
             self._note(news)
+            self._is_hidden = False
             self._has_survivors = bool(re.search(f"'{SURVIVORS_KEY}': '[1-9]", str(answer)))
+        elif says_not_found(answer) and {"authorization", "cookie"} & dict(self._headers).keys():
+            self._is_hidden = True
         elif says_not_found(answer):  # as after the agent's restart
             self._note(self._progress._replace(state="failed"))
 
