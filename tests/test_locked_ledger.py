@@ -1,5 +1,7 @@
 """A halt can be given whoever holds the write lock, and refusals starve nobody."""
 
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -137,3 +139,24 @@ def test_what_is_not_known_is_said_first(postgres, shared, cli):
             assert output.startswith("NOT KNOWN: which halts stand")
             assert "no gate is running" not in output
             assert "may have been lifted" in output
+
+
+def test_a_poll_and_a_write_of_one_process_do_not_wait_for_each_other(shared):
+    reader, is_writing = shared.reader, threading.Event()
+    changes = reader.ledger.changes
+
+    def slow_for_the_writer(tip, query=None):
+        if query and not is_writing.is_set():
+            is_writing.set()
+            time.sleep(0.1)
+        return changes(tip, query)
+
+    reader.ledger.changes = slow_for_the_writer
+    with ThreadPoolExecutor() as pool:
+        halting = pool.submit(shared.halt, CRAWLER, timeout=0)
+        is_writing.wait(20)
+        pool.submit(shared.halts)
+        time.sleep(0.03)
+        if was_free := reader.lock.acquire(timeout=0.3):
+            reader.lock.release()
+    assert (was_free, halting.result().actor) == (True, CRAWLER)

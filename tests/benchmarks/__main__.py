@@ -8,6 +8,8 @@ GROUPS = (
     "check",
     "refusals",
     "serving",
+    "bindings",
+    "following",
     "stopping",
     "hook",
     "idle",

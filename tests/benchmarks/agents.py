@@ -70,32 +70,42 @@ def make_app():
 
 
 @contextmanager
-def serving(workspace, *, guarded=True, stderr=None):
+def serving(workspace, *, guarded=True, stderr=None, factory="agents:make_app"):
     port = free_port()
-    command = [sys.executable, "-m", "uvicorn", "--factory", "benchmarks.agents:make_app"]
+    command = [sys.executable, "-m", "uvicorn", "--factory", f"benchmarks.{factory}"]
     command += ["--port", str(port), "--log-level", "warning", "--timeout-keep-alive", "60"]
     env = {**os.environ, "GUARDED": str(guarded), "TREESHIP_A2A_HOME": str(workspace.path)}
+    env["SECOND_PORT"] = str(second_port := free_port())
     with subprocess.Popen(
         command, env={**env, "PYTHONHASHSEED": "0", "EFFECTS": str(workspace.path)}, stderr=stderr
     ) as process:
         try:
             wait_for_port(port, process)
-            process.port = port
+            process.port, process.second_port = port, second_port
             yield process
         finally:
             process.terminate()
 
 
+def params_of(size=200, message_id="m", **configuration):
+    parts = [{"text": "x" * max(size - 170, 1)}]
+    message = {"messageId": message_id, "role": "ROLE_USER", "parts": parts}
+    return {"message": message, "configuration": configuration}
+
+
 def request(actor, size=200, method="SendMessage", message_id="m", **configuration):
-    message = {
-        "messageId": message_id,
-        "role": "ROLE_USER",
-        "parts": [{"text": "x" * max(size - 170, 1)}],
-    }
-    params = {"message": message, "configuration": configuration}
-    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
-    head = f"POST / HTTP/1.1\r\nHost: x\r\nA2A-Version: 1.0\r\nTreeship-Actor: {actor}\r\n"
-    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+    return rpc("/", actor, method, params_of(size, message_id, **configuration))
+
+
+def rpc(path, actor, method, params):
+    return posting(path, actor, {"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+
+
+def posting(path, actor, document):
+    body = json.dumps(document).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1:1\r\nA2A-Version: 1.0\r\n"
+    head += "Content-Type: application/json\r\nAccept: application/json\r\n"
+    return f"{head}Treeship-Actor: {actor}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
 
 
 def per_request(port, data, total, expected, connections=16):

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import add_halts, compare, each_ledger, in_turns, process_time
-from treeship_a2a.integrations.hook_install import hook_command
+from treeship_a2a.integrations.hook_install import HOSTS, hook_command
 
 BASELINE = """\
 import pathlib, sys
@@ -19,7 +19,8 @@ def beside_baseline(workspace, codes=(0,), *, as_installed=False):
     script.write_text(BASELINE)
     hook = [Path(sys.executable).with_name("treeship-a2a"), "hook", "--workspace", workspace.path]
     if as_installed:
-        hook = shlex.split(hook_command(workspace.location, "agent://claude-code"))
+        host = HOSTS["claude-code"]
+        hook = shlex.split(hook_command(host, workspace.location, host.actor))
     return in_turns(
         25, partial(process_time, hook, codes), partial(process_time, [sys.executable, script])
     )

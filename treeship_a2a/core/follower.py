@@ -36,6 +36,9 @@ class Tip(NamedTuple):
     digest: bytes | None
     data: bytes
 
+    def is_first_of(self, entries: Sequence[Entry]) -> bool:
+        return bool(entries) and (entries[0].seq, entries[0].data) == (self.seq, self.data)
+
 
 START = Tip(-1, None, b"")
 
@@ -53,9 +56,11 @@ class Follower:
         self._concerns = concerns
         #: The tip as it was when the ledger was found to have lost it, until that is recorded.
         self.lost_tip: Tip | None = None
+        self.restarts = 0
         self.rewind()
 
     def rewind(self) -> None:
+        self.restarts += 1
         self.tip = START
         self.prev_order: bytes | None = None
         self.last_order: Record | None = None
@@ -71,7 +76,7 @@ class Follower:
     def continues(self, entries: Sequence[Entry]) -> bool:
         """Whether rows read from the tip onwards still start with the tip, or it was pruned."""
         if entries and entries[0].seq == self.tip.seq:
-            return entries[0].data == self.tip.data
+            return self.tip.is_first_of(entries)
         with suppress(InvalidRecord):  # the orders' own links then show that none is missing
             orders = (decode_record(entry.data) for entry in entries if entry.kind == SESSION)
             return self.tip is not START and any(self.tip.seq in pruned_by(o) for o in orders)

@@ -91,7 +91,7 @@ class Admission(InContext):
         #: The innermost that we have seen, as middleware may copy it.
         self.scope = scope
         #: Whether the next router has a route for the request.
-        self.is_routed: Callable[[Scope], bool] = lambda _scope: False
+        self.is_routed: Callable[[Scope], bool] = _never
         self.is_guarded = self.is_finished = False
         #: The SDK's name for the user of the first task under this admission.
         self.first_user: tuple[str | None] | None = None
@@ -212,6 +212,8 @@ class Admission(InContext):
 
     def finish(self) -> None:
         self.is_finished, self._carrier = True, None
+        # The SDK leaves our context to the garbage collector, which need not get the server's too.
+        self._receive, self._send, self.is_routed = _disconnected, _discarded, _never
         self._is_objected_to &= self._answer_start is None  # it waited, and has got through
         if self._answer_start is not None and (work := self.unguarded_work()):
             if not leaves_work_going(self._answer_start, self._answer_end):
@@ -307,6 +309,18 @@ class Admission(InContext):
             self._ahead, (status, body, headers) = Ahead.NOTHING, refusal
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
+
+
+def _never(_scope: Scope) -> bool:
+    return False
+
+
+async def _disconnected() -> Message:
+    return {"type": "http.disconnect"}
+
+
+async def _discarded(_message: Message) -> None:
+    return None
 
 
 #: By id, as tickets name them.

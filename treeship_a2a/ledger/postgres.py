@@ -184,8 +184,8 @@ class PostgresLedger(Ledger):
             WHERE id >= 'art' AND id < 'aru' AND id <> ALL($1) AND length(report) < 4194304"""
         posted = {}
         while self._main.notices:
-            halt_id, _, text = self._main.notices.popleft().partition(" ")
-            with suppress(ValueError):
+            with suppress(ValueError, IndexError):  # another thread may take the last
+                halt_id, _, text = self._main.notices.popleft().partition(" ")
                 posted[halt_id] = from_base64url(text)
         return posted or dict(self.watch(sql, [[*known]]))
 

@@ -137,7 +137,8 @@ class Reader:
         self.book = OrderBook(self.keyring)
         self.follower = Follower(self.book, concerns)
         self.markers = Markers(location.markers, self.book)
-        #: Held from reading rows to applying them, so that an older reading never lands last.
+        #: For the book and the follower. A writer takes it while it has the connection, so nobody
+        #: should hold it while waiting for that.
         self.lock = threading.RLock()
         self._revision: object = None
         #: The rows of unchained halts that have been read, whatever they held.
@@ -159,41 +160,41 @@ class Reader:
 
     def refresh(self) -> None:
         """Read what is new in both copies. The markers are read even when the ledger fails."""
-        with self.lock:
-            try:
-                revision = self.ledger.revision()
-                if revision != self._revision:
-                    self.read_ledger()
-                    self._revision = revision
-                self.read_posted_halts()
-            except LedgerBusy:
-                self.read_posted_halts()
-                raise
-            except WorkspaceError:
-                self._follow_move()
-                raise
-            finally:
+        try:
+            revision = self.ledger.revision()
+            if revision != self._revision:
+                self.read_ledger()
+                self._revision = revision
+            self.read_posted_halts()
+        except LedgerBusy:
+            self.read_posted_halts()
+            raise
+        except WorkspaceError:
+            self._follow_move()
+            raise
+        finally:
+            with self.lock:
                 self.markers.refresh()
 
     def read_posted_halts(self) -> None:
-        with self.lock:
-            posted, self.posting_problem = {}, None
-            try:
-                posted = self.ledger.posted_halts(self.posted)
-            except LedgerBusy:  # then none can be posted either, and halts come as notifications
-                pass
-            except WorkspaceError as error:
-                self.posting_problem = str(error)
-            for row, data in posted.items():
+        posted, problem = {}, None
+        try:
+            posted = self.ledger.posted_halts(self.posted)
+        except LedgerBusy:  # then none can be posted either, and halts come as notifications
+            pass
+        except WorkspaceError as error:
+            problem = str(error)
+        self.posting_problem = problem
+        for row, data in posted.items():
+            with self.lock, suppress(InvalidRecord):
                 if self.follower.tip is not START:  # until then its key may only be unknown to us
                     self.posted.add(row)
-                with suppress(InvalidRecord):
-                    self.book.accept_halt(decode_record(data))
+                self.book.accept_halt(decode_record(data))
 
     def _follow_move(self) -> None:
         """Use the shared ledger from now on, if `init` has moved this one there."""
         if not self.ledger.remote:
-            with suppress(WorkspaceError):
+            with self.lock, suppress(WorkspaceError):
                 config = read_config(self.location)
                 if config.ledger_url and config.root == self.config.root:
                     self.config, self.ledger = config, open_ledger(self.location, config)
@@ -206,14 +207,18 @@ class Reader:
             )
 
     def read_ledger(self, query: Query | None = None) -> None:
-        """With a writer's `query` the rows cannot change, so if that hangs, others still read."""
-        follower, tip = self.follower, self.follower.tip
-        entries = self.ledger.changes(tip.seq, query) if query else []
-        with self.lock:
-            if query is None or follower.tip is not tip:
-                entries = self.ledger.changes(follower.tip.seq, query)
-            if follower.continues(entries):
-                follower.advance(entries)
-            else:
-                is_whole = follower.tip is START
-                follower.restart(entries if is_whole else self.ledger.changes(START.seq, query))
+        """Take in the new rows. A writer passes its `query`, and so learns the exact head."""
+        follower = self.follower
+        while True:
+            tip, restarts = follower.tip, follower.restarts
+            entries = self.ledger.changes(tip.seq, query)
+            with self.lock:
+                if follower.tip is tip and not follower.continues(entries):
+                    is_whole = tip is START
+                    follower.restart(entries if is_whole else self.ledger.changes(START.seq, query))
+                    return
+                # Another thread may have moved on meanwhile. What lies further on is still news.
+                is_same_chain = restarts == follower.restarts and tip.is_first_of(entries)
+                if follower.tip is tip or (is_same_chain and query is None):
+                    follower.advance(entries)
+                    return

@@ -42,10 +42,10 @@ class LedgerSource:
     def poll(self) -> None:
         reader, began = self.open(), time.time()
         was_failing, self._is_failing = self._is_failing, True
-        with reader.lock:
-            try:
-                reader.refresh()
-            finally:
+        try:
+            reader.refresh()
+        finally:
+            with reader.lock:
                 if (version := (reader.book.version, reader.follower.applied)) != self._version:
                     self._version, self.reading = version, self._read(reader)
         reader.require_whole()
