@@ -14,6 +14,7 @@ GROUPS = (
     "hook",
     "idle",
     "verify",
+    "toolkit",
     "activity",
     "proxy",
     "scale",

@@ -11,7 +11,7 @@ def run(workspace):
     effects.mkdir()
     print_counts("SQLite", soak(Soak(workspace, effects, 2, 4), rounds=6, steady_rounds=8))
     state = PostgresSoak(workspace.path.with_name("shared"), effects, seed=2, workers=4)
-    print_counts("PostgreSQL", soak(state, rounds=1))
+    print_counts("PostgreSQL", soak(state, rounds=3, steady_rounds=3))
 
 
 def print_counts(ledger, counts):
