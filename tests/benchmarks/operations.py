@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from benchmarks.measure import (
 )
 from treeship_a2a import Gate, verify_receipt
 from treeship_a2a.core.ed25519 import SigningKey, format_public_key
+from treeship_a2a.ledger.reader import REUSE_WINDOW
 
 
 def commands(number, url, project):
@@ -74,6 +76,7 @@ def time_halt_files(workspace):
 
     def first_check(file):
         file.write_text(json.dumps({"schema_version": 1, "reason": "r", "scope": "global"}))
+        time.sleep(REUSE_WINDOW)
         found = []
         elapsed = seconds(lambda: found.append(gate.check("agent://b")))
         file.unlink()

@@ -31,9 +31,8 @@ def if_it_matches_nobody(reader: Reader, target: str) -> str | None:
             seen.update(name for group in batch.groups for names in group.actors for name in names)
         if not any(_covers(target, name) for name in seen):
             nearest = _nearest(target, sorted(seen)[:_NAMES_COMPARED], sorted(services))
-            return f"{target} {NOBODY} in the last hour" + f": did you mean {nearest}?" * bool(
-                nearest
-            )
+            hint = f": did you mean {nearest}?" if nearest else ""
+            return f"{target} {NOBODY} in the last hour{hint}"
     return None
 
 

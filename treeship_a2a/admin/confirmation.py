@@ -5,7 +5,7 @@ from contextlib import suppress
 from math import inf
 
 from treeship_a2a.admin.caveats import notes_on
-from treeship_a2a.admin.fleet import Report, name_gates, read_gates
+from treeship_a2a.admin.fleet import Report, name_gates, read_gates, runs_tasks
 from treeship_a2a.core.halts import SCOPES, Halt
 from treeship_a2a.core.records import Record
 from treeship_a2a.core.reports import (
@@ -130,16 +130,17 @@ def _why_it_cannot_obey(gate: Report, halt: Halt) -> dict[str, str]:
     """Even once it has applied the order."""
     if halt.has_expired(gate["expired_through"]) and not halt.has_expired(time.time()):
         return _CLOCKS_DIFFER
-    serves = {"admission", "running"} & {*gate["coverage"]}
-    return _TOO_OLD if serves and halt.names_an_id and "ids" not in gate["understands"] else {}
+    is_deaf = halt.names_an_id and "ids" not in gate["understands"]
+    return _TOO_OLD if is_deaf and runs_tasks(gate) else {}
 
 
 def _unended(gate: Report, halt: Halt) -> list[Report]:
     """A report's counts are exact, and its list of survivors may be cut."""
     named = survivors_on([gate], halt.id)
     unnamed = gate["tasks"]["stopping"] + gate["tasks"]["ignored"] - len(named)
-    more = [_survivor(gate, "tasks", f"{count(unnamed, 'task')} not named here")] * (unnamed > 0)
-    return named + more
+    if unnamed > 0:
+        named.append(_survivor(gate, "tasks", f"{count(unnamed, 'task')} not named here"))
+    return named
 
 
 def _matters(silent: Report, halt: Halt | None) -> bool:
@@ -150,8 +151,8 @@ def _matters(silent: Report, halt: Halt | None) -> bool:
         if not halt or (point["work"] in SCOPES[halt.scope] and point["agent"] not in halt.exempt)
     ]
     admits = not silent["strict"] or silent["age"] < silent["staleness"] + HEARTBEAT
-    runs_tasks = any({"admission", "running"} & {*point["coverage"]} for point in points)
-    may_work = (admits and points) or (halt and (runs_tasks or not silent["points"]))
+    may_have_tasks = any(map(runs_tasks, points)) or not silent["points"]
+    may_work = (admits and points) or (halt and may_have_tasks)
     return bool(may_work) and silent["age"] <= PRESUMED_WORKING_FOR
 
 

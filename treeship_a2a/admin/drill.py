@@ -146,7 +146,7 @@ def _send_task(
         method = "message/send" if is_old else "SendMessage"
         body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": body}
     else:
-        url = url.rstrip("/") + "/v1" * is_old + "/message:send"
+        url = url.rstrip("/") + ("/v1" if is_old else "") + "/message:send"
     headers = {"Treeship-Actor": actor, "A2A-Version": "0.3" if is_old else "1.0"}
     response = http.post(url, json=body, headers=headers)
     answer = httpx.HTTPStatusError(

@@ -92,6 +92,10 @@ def recent_callers(gates: list[Report]) -> list[Report]:
     return ranked[:MAX_CALLERS_SHOWN]
 
 
+def runs_tasks(gate_or_point: Report) -> bool:
+    return "admission" in gate_or_point["coverage"] or "running" in gate_or_point["coverage"]
+
+
 def name_gates(gates: list[Report]) -> str:
     names = list(dict.fromkeys(f"{gate['host']} (pid {gate['pid']})" for gate in gates))
     return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -10,6 +10,7 @@ from treeship_a2a.core.text import count
 
 Outcome = dict[str, Any]
 
+NO_GAP = "each record chains onto the one before, with no gap"
 _LIMITS = (
     "that work which passed no gate was stopped, or that a gate recorded every refusal; "
     "times and operators' names are their signers' word"
@@ -36,7 +37,7 @@ def outcome_of(subject: str, audit: Audit, fault: Fault | None) -> Outcome:
         outcome["proven"] = [
             f"all {audit.records} records are signed under this root, by keys with the right",
             f"{checked}, and {vouched}" if findings.vouched else checked,
-            "each record chains onto the one before, with no gap",
+            NO_GAP,
             "each refusal under a ledger halt cites one that covered it, as its gate knew then",
         ]
         if audit.activity.tasks:

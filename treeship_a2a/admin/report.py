@@ -64,7 +64,8 @@ def _action(event: dict[str, Any]) -> str:
             return f"HALT {event['actor']} ({', '.join(filter(None, terms))})"
         case "lift" if "honoured" in event:
             ignored = "" if event["honoured"] else ", NOT HONOURED"
-            ignored += ", BY THE ROOT'S OVERRIDE, without its approvals" * event["override"]
+            if event["override"]:
+                ignored += ", BY THE ROOT'S OVERRIDE, without its approvals"
             return f"LIFT {event['actor']} (ends {event['halt']}{ignored})"
         case "approval" if "approved" in event:
             share = f"{event['approved']} of {event['approvals']}"

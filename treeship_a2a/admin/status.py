@@ -197,5 +197,5 @@ def _effect(workspace: Workspace, order_id: str | None, timeout: float, hosts: i
         "workspace": str(workspace.path),
         "enforcement": state,
         "warnings": ledger_warnings(workspace)
-        + [f"gates refuse all work: {outage}"] * bool(outage),
+        + ([f"gates refuse all work: {outage}"] if outage else []),
     }

@@ -42,7 +42,7 @@ def summarise(outcome: Outcome) -> Iterator[str]:
 
 def _story_of(halt: dict[str, Any], outcome: Outcome) -> Iterator[str]:
     whom = "everyone" if halt["actor"] == "*" else _brief(halt["actor"])
-    whom += f" except {_brief(', '.join(halt['exempt']))}" * bool(halt["exempt"])
+    whom += f" except {_brief(', '.join(halt['exempt']))}" if halt["exempt"] else ""
     yield f"At {_time(halt['timestamp'])}, {_person(halt)} halted {whom}."
     if halt["scope"] != "global":
         yield f"Its scope was {halt['scope']}, so it let A2A tasks go on."
@@ -81,7 +81,7 @@ def _story_of(halt: dict[str, Any], outcome: Outcome) -> Iterator[str]:
 def _end_of(halt: dict[str, Any], timeline: list[dict[str, Any]]) -> str:
     for lift in timeline:
         if lift["event"] == "lift" and lift.get("halt") == halt["id"] and lift.get("honoured"):
-            override = ", by the root's override of its approvals" * lift["override"]
+            override = ", by the root's override of its approvals" if lift["override"] else ""
             why = f" (“{_brief(lift['reason'])}”)" if lift["reason"] else ""
             return f"At {_time(lift['timestamp'])}, {_person(lift)} lifted it{override}{why}."
     if halt["expires_at"]:
@@ -95,7 +95,7 @@ def _person(event: dict[str, Any]) -> str:
 
 
 def _brief(text: object) -> str:
-    return clip(str(text), _LONGEST_QUOTE) + "…" * (len(str(text)) > _LONGEST_QUOTE)
+    return clip(str(text), _LONGEST_QUOTE) + ("…" if len(str(text)) > _LONGEST_QUOTE else "")
 
 
 def _time(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from treeship_a2a.admin.activity import batches_since
 from treeship_a2a.admin.caveats import if_it_matches_nobody, notes_on
-from treeship_a2a.admin.fleet import Report, name_gates, read_gates
+from treeship_a2a.admin.fleet import Report, name_gates, read_gates, runs_tasks
 from treeship_a2a.admin.terms import wanted_halt
 from treeship_a2a.core.activity import Group
 from treeship_a2a.core.actors import (
@@ -75,7 +75,7 @@ def running_under(reader: Reader, halt: Halt) -> Report:
     """Ask every gate for the tasks and survivors that `halt` covers, or would."""
     reader.refresh()
     live, vanished = read_gates(reader)
-    serving = [gate for gate in live if {"admission", "running"} & {*gate["coverage"]}]
+    serving = [*filter(runs_tasks, live)]
     answers = _ask(reader, [gate for gate in serving if "questions" in gate["understands"]], halt)
     rows, callers, notes, now = [], Counter[tuple[str, ...]](), [], time.time()
     for gate in (gate for gate in serving if gate["id"] in answers):
@@ -142,7 +142,7 @@ def owner_of(reader: Reader, halt: Halt) -> str | None:
         rows, doubt = listing["tasks"], listing["not_known"]
         if is_context or not rows:
             rows += _ran_under(reader, halt, time.time() - _RECENT, inf, [])
-        deadline = time.monotonic() + _TIME_TO_LOG * bool(listing["gates"] and not doubt)
+        deadline = time.monotonic() + (_TIME_TO_LOG if listing["gates"] and not doubt else 0)
         while not (_owners(rows, halt) if is_context else rows) and time.monotonic() < deadline:
             time.sleep(0.2)  # it may only just have ended
             rows += _ran_under(reader, halt, time.time() - 60, inf, [])

@@ -72,12 +72,12 @@ def _who(status: Report) -> str:
     is_alone = len(halts) == 1 and halts[0]["scope"] == "global"
     if named := halts if is_alone else everyone:
         exempt = sorted(set.intersection(*(set(each["exempt"]) for each in named)))
-        names = ", ".join(exempt[:3]) + f" and {len(exempt) - 3} more" * (len(exempt) > 3)
+        names = ", ".join(exempt[:3]) + (f" and {len(exempt) - 3} more" if len(exempt) > 3 else "")
         whom = "everyone" if everyone else f"{named[0]['actor']:.120}"
-        return f"{whom}{f' except {names}' * bool(exempt)} is halted"
+        return f"{whom} except {names} is halted" if exempt else f"{whom} is halted"
     if halts:
         partial = sum(bool(each["exempt"]) or each["scope"] != "global" for each in halts)
-        limits = f", {partial} with exemptions or a narrow scope" * bool(partial)
+        limits = f", {partial} with exemptions or a narrow scope" if partial else ""
         return f"{count(len(halts), 'halt')} standing{limits}"
     return "no halt is known" if status["outage"] else "nothing is halted"
 

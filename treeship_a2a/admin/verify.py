@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
@@ -10,7 +11,7 @@ from contextlib import ExitStack, suppress
 from io import BytesIO
 from typing import BinaryIO
 
-from treeship_a2a.admin.outcome import Outcome, bare_outcome, outcome_of
+from treeship_a2a.admin.outcome import NO_GAP, Outcome, bare_outcome, outcome_of
 from treeship_a2a.admin.sessions import pruned_sessions
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.audit import Audit, Fault
@@ -105,8 +106,9 @@ def verify_ledger(
     outcome = outcome_of("ledger", audit, fault) | {"pruned": [*pruned]}
     if not fault:
         if pruned:
-            names = ", ".join([*pruned][-10:]) + " and earlier ones" * (len(pruned) > 10)
-            outcome["proven"][2] += ", but where refusals and activity were pruned"
+            names = ", ".join([*pruned][-10:]) + (" and earlier ones" if len(pruned) > 10 else "")
+            at = outcome["proven"].index(NO_GAP)
+            outcome["proven"][at] += ", but where refusals and activity were pruned"
             outcome["unproven"].insert(
                 0,
                 f"the refusals and activity of {names}, which were pruned (--archive checks them)",
@@ -163,6 +165,8 @@ def _examine_in_parallel(
 ) -> Iterator[list[Stretch | Single]]:
     """Examine batches on every core, a few ahead of the audit, and yield them in order."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if threading.active_count() > 1:  # a forked worker could inherit another thread's lock
+        cores = 1
     pending: deque[futures.Future[list[Stretch | Single]]] = deque()
     pool = None
     with ExitStack() as stack:

@@ -253,7 +253,7 @@ def _progress() -> Iterator[archiving.Progress]:
         if time.monotonic() >= due:
             due = time.monotonic() + (0.2 if on_terminal else 5)
             click.echo(
-                f"{done} {records:,} records" + "\x1b[K\r" * on_terminal,
+                f"{done} {records:,} records" + ("\x1b[K\r" if on_terminal else ""),
                 err=True,
                 nl=not on_terminal,
             )

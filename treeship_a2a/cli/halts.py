@@ -231,7 +231,7 @@ def _halt(invocation: Invocation, actor: str, waiting: dict[str, Any], terms: An
         stop_all = (
             f"To stop everyone on this host without it: touch {invocation.location.halt_file}"
         )
-        check = ". See `halt list`, or give it again" * isinstance(error, OutcomeUnknown)
+        check = ". See `halt list`, or give it again" if isinstance(error, OutcomeUnknown) else ""
         raise WorkspaceError(f"{error}{check}. {stop_all}") from None
     lines = ["actor halted", *halt_fields(result), *fields(workspace=result["workspace"])]
     lines[:0] = filter(None, [result["notice"]])

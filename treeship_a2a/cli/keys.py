@@ -58,7 +58,8 @@ def init(invocation: Invocation, ledger: str | None, root: str | None, protect: 
         **admin.own_key(workspace),
     }
     lines = [_INIT_HEADINGS[outcome], *_key_fields(result), *fields(ledger=result["ledger"])]
-    lines += ["the database's schema was upgraded"] * is_upgraded
+    if is_upgraded:
+        lines.append("the database's schema was upgraded")
     lines += [f"warning: {each}" for each in warnings]
     invocation.report(result, lines + _enrolment_hint(result))
 

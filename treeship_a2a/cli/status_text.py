@@ -37,7 +37,8 @@ def halt_fields(row: Report) -> list[str]:
 
 def approvals_text(row: Report) -> str:
     names = [f"{each['by']} (key {each['key_name']})" for each in row.get("approved_by", ())]
-    return f"{len(names)} of {row['approvals']} to lift" + f": {', '.join(names)}" * bool(names)
+    share = f"{len(names)} of {row['approvals']} to lift"
+    return f"{share}: {', '.join(names)}" if names else share
 
 
 def doubt(state: Report) -> list[str]:
@@ -118,13 +119,9 @@ def status_lines(state: Report) -> Iterator[str]:
 
 def _gate_row(gate: Report) -> tuple[object, ...]:
     state = "up to date" if gate["current"] else "LAGGING" if gate["verified"] else "UNVERIFIED"
-    callers = (
-        gate["identity"]
-        if gate["identity"] != "claimed"
-        else "only claimed"
-        if gate["callers"]
-        else "none yet"
-    )
+    callers = gate["identity"]
+    if callers == "claimed":
+        callers = "only claimed" if gate["callers"] else "none yet"
     covers = "/".join(STAGE_NAMES.get(stage, stage) for stage in gate["coverage"])
     services = " ".join(sorted({point["agent"] for point in gate["points"]} - {None})) or None
     return gate["host"], gate["pid"], state, gate["running"], callers, covers, services

@@ -49,7 +49,8 @@ def dry_run_lines(result: Report) -> Iterator[str]:
 def _task_lines(listing: Report) -> Iterator[str]:
     yield from (f"note: {note}" for note in listing["notes"])
     headings = ("task", "state", "started", "time", "host", "owns", "service", "context", "caller")
-    yield from [""] * bool(listing["tasks"]) + table(headings, map(_task_row, listing["tasks"]))
+    if listing["tasks"]:
+        yield from ("", *table(headings, map(_task_row, listing["tasks"])))
 
 
 def _task_row(row: Report) -> tuple[object, ...]:
@@ -63,7 +64,7 @@ def _task_row(row: Report) -> tuple[object, ...]:
         for name, noun in (("threads", "thread"), ("processes", "process"))
         if row[name]
     ]
-    behalf = f" for {' '.join(row['acting_for'])}" * bool(row["acting_for"])
+    behalf = f" for {' '.join(row['acting_for'])}" if row["acting_for"] else ""
     return (
         row["task_id"] and f"task://{row['task_id']}",
         row["state"],

@@ -131,7 +131,7 @@ async def _read_terms(request: Request, model: type[BaseModel]) -> BaseModel:
     except ValidationError as error:
         causes = (f"{'.'.join(map(str, e['loc'])) or 'body'}: {e['msg']}" for e in error.errors())
         is_unread = request.method == "POST" and bool(request.query_params)
-        hint = " (with terms in the URL, the body is not read)" * is_unread
+        hint = " (with terms in the URL, the body is not read)" if is_unread else ""
         raise InvalidInput("; ".join(causes)[:1000] + hint) from None
 
 

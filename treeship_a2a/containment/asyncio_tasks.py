@@ -29,7 +29,6 @@ from treeship_a2a.patching import patch
 
 #: Seconds between cancellations of a task that swallows them.
 _AGAIN_AFTER = 0.2
-_STARTING = object()
 #: For each object whose callbacks set timers: the one conversation that it serves, or None.
 _timer_users: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
@@ -59,9 +58,10 @@ def follow_timers() -> None:
 def start_for(hold: Hold, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     """Run `coroutine` in an asyncio task that is `hold`'s. Drop the hold when that has ended."""
     hold.owner.holds.add(hold)
-    hold.unit = _STARTING
+    hold.next_task = hold
     with working_for(hold):
         task = hold.unit = asyncio.create_task(coroutine)
+    hold.next_task = None
     return task
 
 
@@ -73,8 +73,8 @@ def _following(create_task: Any) -> Any:
                 return create_task(loop, coro, **keywords)
             with working_for(held):
                 return following(loop, coro, **keywords)
-        if held.unit is _STARTING:  # `start_for` has made its hold
-            held.unit = None
+        if held.next_task is held:  # `start_for` has made its hold, and will drop it
+            held.next_task = None
             return create_task(loop, coro, **keywords)
         if (hold := _hold_for(coro)) is None:
             return create_task(loop, coro, **keywords)
@@ -122,14 +122,14 @@ def adopt_strays(loops: Iterable[asyncio.AbstractEventLoop]) -> set[Owner]:
 
 def _following_timers(call: Any, *, is_absolute: bool) -> Any:
     def following(loop: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        time = arguments[0] if arguments else keywords.get("when", keywords.get("delay"))
+        time: Any = arguments[0] if arguments else keywords.get("when", keywords.get("delay"))
         callback = arguments[1] if len(arguments) > 1 else keywords.get("callback")
         if not running_task() and _is_shared_chain(callback):
             with detached():
                 return call(loop, *arguments, **keywords)
         timer = call(loop, *arguments, **keywords)
         if (hold := holding.get()) and origins.is_app_code(callback):
-            hold.owner.note_timer(timer, time - loop.time() * is_absolute)
+            hold.owner.note_timer(timer, time - loop.time() if is_absolute else time)
         return timer
 
     return following

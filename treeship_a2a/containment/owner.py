@@ -60,7 +60,7 @@ class Hold(InContext):
     is_shared = _had_other_waiters = False
     #: Whether it waits for an answer that its stop needs, and should not be cancelled just yet.
     is_listening = False
-    #: For the asyncio task that it is about to start through anyio, which hides the code in it.
+    #: The hold for the asyncio task that it is about to start, where that has been made already.
     next_task: "Hold | None" = None
     #: When the stop was last raised in it.
     told_at: float | None = None

@@ -76,9 +76,10 @@ def parent_among(keys: Sequence[str]) -> str | None:
 def acted_for(actors: Actors) -> list[str]:
     """The claims, with each actor once, and none that is the caller's own name."""
     own = {*map(caller_key, actors.caller)}
-    distinct = {caller_key(claim): None for claim in actors.claimed}
-    first = {caller_key(claim): claim for claim in reversed(actors.claimed)}
-    return [first[key] for key in distinct if key not in own and not key.startswith(ID_SCHEMES)]
+    first: dict[str, str] = {}
+    for claim in actors.claimed:
+        first.setdefault(caller_key(claim), claim)
+    return [first[key] for key in first if key not in own and not key.startswith(ID_SCHEMES)]
 
 
 def canonical(actor: str) -> str:

@@ -62,8 +62,8 @@ class Findings:
             }
         elif order.kind == HALT:
             event |= {name: payload.get(name) for name in ("actor", "halt", "reason")}
-            halt = book.issued.get(str(payload.get("halt")))
-            event["honoured"] = book.lifts.get(str(payload.get("halt"))) is not None
+            halt = book.issued.get(order.lifted_halt)
+            event["honoured"] = book.lifts.get(order.lifted_halt) is not None
             event["override"] = is_override(book.keyring, order)
             if halt and not event["honoured"] and order in (given := book.approvals_of(halt.id)):
                 event |= {"event": "approval", "approved": len(given), "approvals": halt.approvals}
@@ -104,7 +104,7 @@ class Findings:
                 self.attested_from.setdefault(row[-1], first_at)
             _count(
                 self.attested,
-                f"{case.source!s:.40}" + " (unsigned)" * bool(case.unsigned),
+                f"{case.source!s:.40}" + (" (unsigned)" if case.unsigned else ""),
                 refusals,
             )
         if case.executor == "reported":

@@ -120,7 +120,9 @@ class Follower:
             genesis = decode_record(entries[0].data)
             self.book.keyring.signer_of(genesis)
         except InvalidRecord as error:
-            doubt = ". Is the root key in use its own?" * isinstance(error, UntrustedSigner)
+            doubt = (
+                ". Is the root key in use its own?" if isinstance(error, UntrustedSigner) else ""
+            )
             raise WorkspaceError(
                 f"the ledger's first record cannot be trusted: {error}{doubt}"
             ) from None
@@ -169,7 +171,7 @@ class Follower:
         """Whether this order, even if forged, could not let the one request in question pass."""
         if self._concerns is None or order.kind != HALT:
             return False
-        ended = self.book.issued.get(str(order.payload.get("halt")))
+        ended = self.book.issued.get(order.lifted_halt)
         return not is_lift(order) or (ended is not None and not self._concerns(ended))
 
     def _pass_over(self, order: Record) -> None:

@@ -48,9 +48,13 @@ def question_about(halt: Halt) -> bytes:
 def halt_asked_about(question: bytes) -> Halt:
     try:
         actor, scope, exempt, caller = json.loads(question)
-        SCOPES[scope]
-        return Halt(
-            "", str(actor), scope=scope, exempt=frozenset(exempt), caller=text_or_none(caller)
-        )
+        if scope not in SCOPES:
+            raise KeyError(scope)
+        terms: dict[str, Any] = {
+            "scope": scope,
+            "exempt": frozenset(exempt),
+            "caller": text_or_none(caller),
+        }
+        return Halt("", str(actor), **terms)
     except (ValueError, TypeError, KeyError, RecursionError):
         raise InvalidRecord("it is not a question") from None

@@ -61,6 +61,11 @@ class Record(NamedTuple):
     def action(self) -> object:
         return self.payload.get("action")
 
+    @property
+    def lifted_halt(self) -> str:
+        """Of a lift: the id of the halt that it names."""
+        return str(self.payload.get("halt"))
+
     def encode(self, credentials: Sequence[bytes] = ()) -> bytes:
         return _envelope(self.protected, self.body, self.signature, credentials)
 
@@ -198,19 +203,16 @@ _STRICT_CBOR: dict[str, Any] = {
 _HEADER_CBOR = {**_STRICT_CBOR, "strict_hashable_types": False}
 
 
-def decode_signed_cbor(data: bytes) -> Any:
-    """A part of a record that is CBOR in its turn. The signature fixes its bytes."""
+def decode_signed_cbor(data: bytes, options: dict[str, Any] = _STRICT_CBOR) -> Any:
+    """For a part of a record that is CBOR in its turn, whose bytes the signature fixes."""
     try:
-        return cbor2.loads(data, **_STRICT_CBOR)
+        return cbor2.loads(data, **options)
     except cbor2.CBORError as error:
         raise InvalidRecord(f"its CBOR is malformed: {error!s:.120}") from None
 
 
 def _decode_cbor(data: bytes, options: dict[str, Any] = _STRICT_CBOR) -> Any:
-    try:
-        value = cbor2.loads(data, **options)
-    except cbor2.CBORError as error:
-        raise InvalidRecord(f"its CBOR is malformed: {error!s:.120}") from None
+    value = decode_signed_cbor(data, options)
     # Encoding again shows trailing bytes and padded lengths. Only floats need the slower form.
     if cbor2.dumps(value) != data and cbor2.dumps(value, canonical=True) != data:
         raise InvalidRecord("its CBOR has trailing bytes or is not in the shortest form")

@@ -120,9 +120,9 @@ class OrderBook:
                     disowned = granted._replace(retirement=key.retirement, valid_orders=frozenset())
                     self.keyring.keys[granted.id] = disowned
                     self._void_backdated(granted.id)
-            if order in (given := self.lifts_given.get(str(order.payload.get("halt")), [])):
+            if order in (given := self.lifts_given.get(order.lifted_halt, [])):
                 given.remove(order)
-                self._settle(str(order.payload.get("halt")))
+                self._settle(order.lifted_halt)
 
     def _halt(self, record: Record) -> None:
         self.orders[record.id], self.issued[record.id] = record, halt_from_record(record)
@@ -130,10 +130,8 @@ class OrderBook:
 
     def _lift(self, record: Record) -> None:
         if not record.has_unknown_crit(KNOWN_META):
-            self.lifts_given.setdefault(halt_id := str(record.payload.get("halt")), []).append(
-                record
-            )
-            self._settle(halt_id)
+            self.lifts_given.setdefault(record.lifted_halt, []).append(record)
+            self._settle(record.lifted_halt)
 
     def _settle(self, halt_id: str) -> None:
         halt, given = self.issued.get(halt_id), self.lifts_given.get(halt_id, [])

@@ -64,9 +64,8 @@ class ActivityLog:
             self._new.append((admission, line))
         else:
             self._overflow += 1
-        if (
-            not self._is_in_use
-        ):  # at once, so that a process that is killed has a log to lack an end
+        # At once, so that a process that is killed has a log to lack an end.
+        if not self._is_in_use:
             self._is_in_use = True
             self.wake.set()
 

@@ -64,7 +64,8 @@ class Roster:
             else:
                 if run.has_returned:
                     run.review()
-                account.running += [run] * (not run.is_finished)
+                if not run.is_finished:
+                    account.running.append(run)
         for actors, work, task_id, what in unguarded:
             if ids := covering(actors, work, (task_id, None)):
                 account.add("ignored", task_id, [(Remain(UNGUARDED, what), ids)])

@@ -92,10 +92,6 @@ class Run(Owner):
         if self._line and not self._line[-1]:
             self._line[-2:] = time.time(), outcome
 
-    @property
-    def is_listed(self) -> bool:
-        return any(self in duty.roster.runs for duty in self.duties)
-
     def unlist(self) -> None:
         self.on_stop = self.progress = None
         for duty in self.duties:

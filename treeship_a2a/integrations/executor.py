@@ -109,6 +109,16 @@ async def tickets_for(admissions: Iterable[Admission], user: str | None) -> list
     return tickets
 
 
+async def take_over(admissions: Iterable[Admission]) -> list[Ticket]:
+    """For a guard that is no SDK executor's: from here on, it answers for the admitted work."""
+    tickets = []
+    for admission in admissions:
+        tickets.append(await admission.ticket(anew=True))
+        admission.is_guarded = True
+        admission.entrance.gate.point.stages |= GUARD_STAGES
+    return tickets
+
+
 def subjects_for(tickets: list[Ticket], call: Any, guard: "Guard | None" = None) -> list[Subject]:
     """The work as each of its gates knows it: those that admitted it, and the guard's own."""
     subjects = []

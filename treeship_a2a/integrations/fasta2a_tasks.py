@@ -5,9 +5,8 @@ from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 
-from treeship_a2a.core.receipts import GUARD_STAGES
 from treeship_a2a.integrations.admission import Ticket, current_admissions
-from treeship_a2a.integrations.executor import subjects_for
+from treeship_a2a.integrations.executor import subjects_for, take_over
 from treeship_a2a.integrations.supervisor import Ending, ScopedJob, supervise
 from treeship_a2a.patching import for_each_subclass, patch
 
@@ -60,10 +59,7 @@ class _Task(ScopedJob):
 def _noting_callers(run_task: Any) -> Any:
     async def noting(broker: Any, params: Any) -> None:
         if admissions := current_admissions.get():
-            _queued[params["id"]] = [await admission.ticket(anew=True) for admission in admissions]
-        for admission in admissions:
-            admission.is_guarded = True
-            admission.entrance.gate.point.stages |= GUARD_STAGES
+            _queued[params["id"]] = await take_over(admissions)
         try:
             await run_task(broker, params)
         except Exception:

@@ -4,9 +4,8 @@ import sys
 from typing import Any
 from uuid import uuid4
 
-from treeship_a2a.core.receipts import GUARD_STAGES
 from treeship_a2a.integrations.admission import ADMISSION_KEY
-from treeship_a2a.integrations.executor import subjects_for
+from treeship_a2a.integrations.executor import subjects_for, take_over
 from treeship_a2a.integrations.protocol import JSONRPC_CODE, error_info, is_harmless
 from treeship_a2a.integrations.supervisor import Ending, ScopedJob, supervise
 from treeship_a2a.patching import patch
@@ -44,10 +43,7 @@ def _supervising(compose: Any) -> Any:
             admissions = getattr(request.request, "scope", {}).get(ADMISSION_KEY)
             if not admissions or request.request_id is None or is_harmless(request.method):
                 return await handle(request)
-            for admission in admissions:
-                admission.is_guarded = True
-                admission.entrance.gate.point.stages |= GUARD_STAGES
-            tickets = [await admission.ticket(anew=True) for admission in admissions]
+            tickets = await take_over(admissions)
             call = _Call(handle, request)
             result = await supervise(subjects_for(tickets, None), call)
             if call.ending:

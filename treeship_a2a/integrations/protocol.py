@@ -247,7 +247,7 @@ def response_for(work: Work, refused: Refused) -> Response:
     if isinstance(refused, Rejected):
         name = "UNAUTHENTICATED" if refused.status == 401 else "INVALID_ARGUMENT"
         problem = {"code": refused.status, "status": name, "message": str(refused)}
-        challenge = [(b"www-authenticate", b"Bearer")] * (refused.status == 401)
+        challenge = [(b"www-authenticate", b"Bearer")] if refused.status == 401 else []
         return _response(refused.status, json.dumps({"error": problem}).encode(), _JSON, *challenge)
     info = error_info(refused.metadata())
     document: dict[str, object]

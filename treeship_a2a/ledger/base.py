@@ -229,7 +229,9 @@ class Ledger(ABC):
             is_prefix = actor.endswith("/*")
             column = f"substr(actor, 1, {len(actor) - 1})" if is_prefix else "actor"
             named = f"{column} = {given(actor[:-1] if is_prefix else actor)}"
-            cited = f" OR halt IN ({','.join(map(given, search.or_halts))})" * bool(search.or_halts)
+            cited = (
+                f" OR halt IN ({','.join(map(given, search.or_halts))})" if search.or_halts else ""
+            )
             clauses.append(f"({named}{cited})")
         if search.kinds:
             clauses.append(f"kind IN ({','.join(map(given, search.kinds))})")

@@ -40,11 +40,7 @@ def _is_shared(workspace: Path) -> bool:
     reports = (workspace / "gates").glob("gate_*")
     if any(abs(time.time() - each.stat().st_mtime) < _IN_USE_FOR for each in reports):
         return True
-    mounts = [
-        m
-        for m in psutil.disk_partitions(all=True)
-        if workspace.resolve().is_relative_to(m.mountpoint)
-    ]
-    return bool(mounts) and max(mounts, key=lambda m: len(m.mountpoint)).fstype.startswith(
-        _NETWORKED
-    )
+    path, partitions = workspace.resolve(), psutil.disk_partitions(all=True)
+    mounts = [each for each in partitions if path.is_relative_to(each.mountpoint)]
+    nearest = max(mounts, key=lambda each: len(each.mountpoint), default=None)
+    return nearest is not None and nearest.fstype.startswith(_NETWORKED)

@@ -212,7 +212,7 @@ class PostgresLedger(Ledger):
         rows = self.watch(
             """SELECT id, report, extract(epoch FROM now() - seen_at)::float8 FROM treeship_gates
             WHERE seen_at > now() - make_interval(secs => $1) AND length(report) < 1048576"""
-            + " AND id >= $2 AND id < $2 || 'z'" * bool(prefix),
+            + (" AND id >= $2 AND id < $2 || 'z'" if prefix else ""),
             (max_age, prefix),
         )
         return [GateRow(*row) for row in rows]

@@ -53,7 +53,8 @@ class Target:
         # An unescaped password spills into these.
         if "@" in host + database or port.strip("0123456789,"):
             raise WorkspaceError(_BAD_URL)
-        self.name = f"postgresql://{host}{':' * bool(port)}{port}/{database}"
+        address = f"{host}:{port}" if port else host
+        self.name = f"postgresql://{address}/{database}"
 
     def error(self, error: Exception) -> WorkspaceError:
         cause = " ".join(str(error).split())

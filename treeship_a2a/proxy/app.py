@@ -12,7 +12,7 @@ from treeship_a2a.core.reports import PROXY
 from treeship_a2a.errors import InvalidInput
 from treeship_a2a.integrations.admission import ADMISSION_KEY
 from treeship_a2a.integrations.asgi import HaltMiddleware
-from treeship_a2a.integrations.executor import subjects_for
+from treeship_a2a.integrations.executor import subjects_for, take_over
 from treeship_a2a.integrations.supervisor import supervise
 from treeship_a2a.proxy.calls import call_in
 from treeship_a2a.proxy.cards import asks_for_a_card, relay_card
@@ -62,10 +62,7 @@ class _Forwarder:
 
     async def _supervise(self, exchange: Exchange, call: Call) -> None:
         """In a task of its own, as the agent's task may outlast the request."""
-        admissions = exchange.scope[ADMISSION_KEY]
-        for admission in admissions:
-            admission.is_guarded = True
-        subjects = subjects_for([await admission.ticket() for admission in admissions], None)
+        subjects = subjects_for(await take_over(exchange.scope[ADMISSION_KEY]), None)
         background.add(task := asyncio.create_task(supervise(subjects, RemoteTask(exchange, call))))
         task.add_done_callback(background.discard)
         task.add_done_callback(lambda _: exchange.is_over.set())

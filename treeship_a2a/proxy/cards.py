@@ -70,7 +70,7 @@ def _point_at_proxy(card: dict[str, Any], exchange: Exchange) -> bool:
     """Change the card in place, and say if that was needed. In 0.3 it is an interface itself."""
     before = json.dumps(card)
     listed = [each for name in _LISTS for each in card.get(name) or ()]
-    interfaces = [card] * bool(card.get("url")) + listed
+    interfaces = ([card] if card.get("url") else []) + listed
     if not interfaces:
         return False
     kept = _served_by_upstream(interfaces, exchange)

@@ -62,7 +62,7 @@ class Call(NamedTuple):
     def _target(self, path: str, terms: str = "") -> str:
         """With the caller's own query, which may hold its key."""
         query = "&".join(filter(None, (self.query, terms)))
-        return self.base + path + f"?{query}" * bool(query)
+        return self.base + path + (f"?{query}" if query else "")
 
     def final_answer(self, progress: Progress, ending: Ending, *, is_update: bool) -> bytes:
         ids = {"taskId": progress.task_id, "contextId": progress.context_id or ""}

@@ -21,7 +21,7 @@ async def ask(
 ) -> dict[str, Any]:
     """Empty if there was no usable answer."""
     verb, target, body = call.request(method, **terms)
-    headers = headers + [("content-type", "application/json")] * bool(body)
+    headers = headers + ([("content-type", "application/json")] if body else [])
     with suppress(*FAILURES, ValueError, RecursionError):
         async with (
             asyncio.timeout(_PATIENCE),

@@ -129,7 +129,8 @@ class RemoteTask(Job):
             )
             status, body, headers = response_for(work, ending.refused or Halted(None))
             if exchange.has_begun:
-                await exchange.finish(b"event: error\n" * call.is_rest + b"data: %b\n\n" % body)
+                kind = b"event: error\n" if call.is_rest else b""
+                await exchange.finish(b"%bdata: %b\n\n" % (kind, body))
             else:
                 await exchange.answer(status, body, headers)
 

@@ -55,7 +55,7 @@ def of_order(reader: Reader, order: Record) -> Event | None:
     book, signer = reader.book, reader.keyring.keys[order.kid]
     record = to_base64url(order.encode(reader.keyring.credentials(order.kid)))
     by, reason = order.meta.get("by"), order.payload.get("reason")
-    who = f"by {quoted(by)} (key {quoted(signer.name)})" + f": {quoted(reason)}" * bool(reason)
+    who = f"by {quoted(by)} (key {quoted(signer.name)})" + (f": {quoted(reason)}" if reason else "")
     data = {"actor": order.payload.get("actor"), "by": by, "reason": reason, "record": record}
     if halt := book.issued.get(order.id):
         text = f"HALT of {name_of(halt.actor)}{_terms_of(halt)}, {who}"
@@ -65,7 +65,7 @@ def of_order(reader: Reader, order: Record) -> Event | None:
         return event("ledger_loss", order.id, text, order.timestamp, record=record)
     if not is_lift(order):
         return None
-    data["halt"] = halt_id = str(order.payload.get("halt"))
+    data["halt"] = halt_id = order.lifted_halt
     actor, halt = name_of(str(data["actor"])), book.issued.get(halt_id)
     if halt and halt.approvals > 1 and book.lifts.get(halt_id) is not order:
         if order not in (given := book.approvals_of(halt_id)):
@@ -73,7 +73,7 @@ def of_order(reader: Reader, order: Record) -> Event | None:
         share = f"{given.index(order) + 1} of {halt.approvals}"
         text = f"Approval {share} for lifting the halt of {actor}, {who}"
         return event("approval", order.id, text, order.timestamp, **data)
-    how = ", by the root's override" * is_override(reader.keyring, order)
+    how = ", by the root's override" if is_override(reader.keyring, order) else ""
     return event("lift", order.id, f"LIFT of {actor}{how}, {who}", order.timestamp, **data)
 
 
@@ -108,7 +108,9 @@ def conditions(workspace: Workspace) -> Iterator[Event]:
 def _survivors_on(gate: Report) -> Iterator[Event]:
     """Only once a stop has run its course, as until then they may only be cleaning up."""
     halts = [halt for halt, tasks in gate["tasks"].items() if tasks["ignored"]]
-    for halt in [None] * bool(gate["survivors"]) if gate["dead"] else halts:
+    if gate["dead"]:  # what it left belongs to no halt
+        halts = [None] if gate["survivors"] else []
+    for halt in halts:
         left = [each for each in gate["survivors"] if halt in each.get("halts", [None])]
         what = "; ".join(f"{each['kind']}: {each['what']}" for each in left[:3])
         text = f"{_gate(gate)} has {count(len(left), 'survivor')} that may work on: {quoted(what)}"
@@ -122,9 +124,9 @@ def _gate(gate: Report) -> str:
 
 
 def _terms_of(halt: Halt) -> str:
-    exempt = f" except {quoted(' '.join(sorted(halt.exempt)))}" * bool(halt.exempt)
-    scope = f" ({halt.scope})" * (halt.scope != "global")
-    return exempt + scope + f" until {format_expiry(halt.expires_at)}" * bool(halt.expires_at)
+    exempt = f" except {quoted(' '.join(sorted(halt.exempt)))}" if halt.exempt else ""
+    scope = f" ({halt.scope})" if halt.scope != "global" else ""
+    return exempt + scope + (f" until {format_expiry(halt.expires_at)}" if halt.expires_at else "")
 
 
 def _full_width(char: str) -> str:

@@ -72,11 +72,8 @@ class Outbox:
                 db.executemany("INSERT INTO waiting VALUES (?, ?, 0, ?)", rows)
 
     def forget_conditions_but(self, lasting: Collection[str]) -> None:
-        if over := [
-            name
-            for name, is_condition in self._seen.items()
-            if is_condition and name not in lasting
-        ]:
+        conditions = (name for name, is_condition in self._seen.items() if is_condition)
+        if over := [name for name in conditions if name not in lasting]:
             with self._transaction() as db:
                 db.executemany("DELETE FROM seen WHERE id = ?", ([name] for name in over))
             for name in over:
@@ -119,5 +116,6 @@ def _digest(events: list[Event]) -> Event:
     # A halt of everyone must not be lost among hundreds of others.
     shown = sorted(events, key=lambda each: each.get("actor") != "*")[:_LINES_SHOWN]
     lines = [f"{len(events):,} events:", *(each["text"] for each in shown)]
-    lines += [f"and {len(events) - len(shown):,} more"] * (len(events) > len(shown))
+    if more := len(events) - len(shown):
+        lines.append(f"and {more:,} more")
     return event("batch", " ".join(each["id"] for each in events), "\n".join(lines), events=events)

@@ -25,7 +25,8 @@ _GOOD_NEWS = ("lift", "expiry", "test")
 class Receiver:
     def __init__(self, number: int, url: str, secret: str | None) -> None:
         scheme, separator, _ = url.partition("://")
-        self.name = f"receiver {number}" + f" ({scheme:.12})" * bool(separator and scheme.isalnum())
+        kind = f" ({scheme:.12})" if separator and scheme.isalnum() else ""
+        self.name = f"receiver {number}{kind}"
         #: What the outbox knows it by.
         self.key = sha256(url.encode(errors="replace")).hexdigest()
         self._url, self._secret, self._apprise = url, secret and _signing_key(secret), None

@@ -115,53 +115,45 @@ class Tripwire:
         }
         if self.rule.measure == AGE:
             yield from self._too_old(now)
-        for subject in busy if self.rule.measure != AGE else ():
-            check = (
-                self._too_many_started if self.rule.measure == STARTED else self._too_many_running
-            )
-            if found := check(subject, now):
-                yield Trip(self.rule, subject.actor, self._target_for(subject), *found)
-        for subject in [
-            each
-            for each, keys in self._started.items()
-            if not keys or keys[-1][1] < now - self.rule.window - _LAG
-        ]:
-            del self._started[subject]
+        else:
+            yield from self._too_many(busy, now)
+        for subject, started in [*self._started.items()]:
+            if not started or _began(started[-1]) < now - self.rule.window - _LAG:
+                del self._started[subject]
         for subject in [each for each, keys in self._running.items() if not keys]:
             del self._running[subject]
+
+    def _too_many(self, subjects: set[Subject], now: float) -> Iterator[Trip]:
+        check = self._too_many_started if self.rule.measure == STARTED else self._too_many_running
+        for subject in subjects:
+            if found := check(subject, now):
+                yield Trip(self.rule, subject.actor, self._target_for(subject), *found)
 
     def _too_many_started(self, subject: Subject, now: float) -> tuple[str, Key] | None:
         keys, limit, window = self._started[subject], int(self.rule.limit), self.rule.window
         del keys[: bisect_left(keys, max(self._floor(subject), now - window - _LAG), key=_began)]
         # Only a window that has just ended: an older one was judged then, or no watch was running.
         for last in range(max(limit, bisect_left(keys, now - _LAG, key=_began)), len(keys)):
-            if keys[last][1] - keys[last - limit][1] <= window:
-                total = bisect_right(keys, keys[last - limit][1] + window, key=_began) - (
-                    last - limit
-                )
+            first = last - limit
+            if _began(keys[last]) - _began(keys[first]) <= window:
+                total = bisect_right(keys, _began(keys[first]) + window, key=_began) - first
                 # A rule that only tells does so once a window.
-                rest = (
-                    self.rule.halts_for
-                    if self.rule.halts_for and self._target_for(subject)
-                    else window
-                )
-                self._resting_until[self._name(subject)] = keys[last][1] + rest
-                return (
-                    f"started {count(total, 'task')} in {window:g} s, over its limit of {limit}",
-                    keys[last],
-                )
+                rest = (self._target_for(subject) and self.rule.halts_for) or window
+                self._resting_until[self._name(subject)] = _began(keys[last]) + rest
+                figures = f"started {count(total, 'task')} in {window:g} s"
+                return f"{figures}, over its limit of {limit}", keys[last]
         return None
 
     def _too_many_running(self, subject: Subject, _now: float) -> tuple[str, Key] | None:
         floor, limit = self._floor(subject), int(self.rule.limit)
         keys = [key for key in self._running[subject] if key[1] >= floor]
-        was_over = subject in self._over
-        (self._over.add if len(keys) > limit else self._over.discard)(subject)
-        if len(keys) <= limit or was_over:
-            return None
-        return f"ran {count(len(keys), 'task')} at once, over its limit of {limit}", sorted(
-            keys, key=_began
-        )[limit]
+        if len(keys) <= limit:
+            self._over.discard(subject)
+        elif subject not in self._over:
+            self._over.add(subject)
+            figures = f"ran {count(len(keys), 'task')} at once, over its limit of {limit}"
+            return figures, sorted(keys, key=_began)[limit]
+        return None
 
     def _too_old(self, now: float) -> Iterator[Trip]:
         for subject, keys in self._running.items():
@@ -196,7 +188,7 @@ class Tripwire:
 
     def _name(self, subject: Subject) -> str:
         """A claim that trips the rule must not give the real caller a rest."""
-        return caller_key(subject.actor) + " (claimed)" * (not subject.is_proven)
+        return caller_key(subject.actor) + (" (claimed)" if not subject.is_proven else "")
 
     def _subject_among(self, actors: Actors) -> Subject | None:
         for name in actors.caller:

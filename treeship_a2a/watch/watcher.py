@@ -46,7 +46,7 @@ class Rules:
         if halt := book.issued.get(order.id):
             for wire in self._wires:
                 wire.note_halt(halt)
-        if is_lift(order) and book.lifts.get(str(order.payload.get("halt"))) is order:
+        if is_lift(order) and book.lifts.get(order.lifted_halt) is order:
             with suppress(InvalidInput):
                 for wire in self._wires:
                     wire.count_afresh(str(order.payload.get("actor")), parse_time(order.timestamp))
