@@ -19,9 +19,14 @@ class OwnBuilder(GrpcServerCallContextBuilder):
         return ServerCallContext()
 
 
+class DuckBuilder:
+    def build(self, context):
+        return ServerCallContext(state={"grpc_context": context})
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("endpoint_for", [sdk_endpoint, in_a_closure])
-@pytest.mark.parametrize("builder", [None, OwnBuilder()])
+@pytest.mark.parametrize("builder", [None, OwnBuilder(), DuckBuilder()])
 @pytest.mark.parametrize("is_mounted", [False, True])
 async def test_a_handler_shared_with_a_grpc_server(
     workspace, serve, effects, endpoint_for, builder, is_mounted

@@ -11,8 +11,11 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
+import anyio.from_thread
 import pytest
+from apscheduler.jobstores.base import BaseJobStore
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.schedulers.background import BackgroundScheduler
 from support.clients import as_user, post
@@ -81,6 +84,7 @@ async def async_step(name):
         (BackgroundScheduler, step, {"trigger": "interval", "seconds": 0.03}),
         (BackgroundScheduler, steps, {}),
         (AsyncIOScheduler, async_step, {"trigger": "interval", "seconds": 0.03}),
+        (AsyncIOScheduler, step, {"trigger": "interval", "seconds": 0.03}),
         (AsyncIOScheduler, async_steps, {}),
     ],
 )
@@ -90,17 +94,68 @@ def test_a_job_in_the_apps_scheduler(workspace, effects, begin, kind, job, when)
     @asynccontextmanager
     async def lifespan(_app):
         scheduler.start()
+        scheduler.add_job(step, "interval", ["app"], id="app", hours=1)
         yield
         scheduler.shutdown(wait=False)
 
     async def work(name):
         scheduler.add_job(job, args=[name], **when)
-        # Every task keeps this one, so it is the process's.
-        scheduler.add_job(step, "interval", ["all"], id="all", seconds=0.03, replace_existing=True)
+        keep = partial(scheduler.add_job, step, "interval", seconds=0.03, replace_existing=True)
+        keep(args=["all"], id="all")
+        if name == "ann":
+            keep(args=["app"], id="app")
+            keep(args=["changed"], id="changed")
+        else:
+            scheduler.modify_job("changed", name="taken over")
 
     begin(work, lifespan)
     assert_only_ann_is_stopped(workspace, effects)
-    assert_grows(effects / "all")
+    for shared in ("all", "app", "changed"):
+        assert_grows(effects / shared)
+
+
+def test_a_job_in_a_lasting_store_is_named(workspace, serve, effects, stack):
+    class Lasting(BaseJobStore):
+        add_job = remove_job = update_job = remove_all_jobs = lookup_job = lambda *_: None
+        get_next_run_time = lookup_job
+        get_all_jobs = get_due_jobs = lambda *_: []
+
+    scheduler = BackgroundScheduler(jobstores={"default": Lasting()})
+    scheduler.start()
+    stack.callback(scheduler.shutdown)
+
+    async def work(name):
+        job = scheduler.add_job(print, "interval", hours=1)
+        if name == "bob":
+            job.remove()
+
+    url = serve(app_doing(effects, work))
+    for name in ("ann", "bob"):
+        post(url, f"do {name}", as_user(name))
+    assert kinds_in(halt(workspace, "ann", timeout=0.7)) == ["delegated task"]
+    assert halt(workspace, "bob")["confirmed"]
+
+
+def test_a_coroutine_in_the_apps_portal(workspace, effects, stack, begin):
+    portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
+    stack.callback(portal.call, portal.stop, True)
+    begin(lambda name: asyncio.to_thread(portal.start_task_soon, async_steps, name))
+    assert_only_ann_is_stopped(workspace, effects)
+
+
+def test_a_group_calls_its_function_at_once(serve, effects):
+    async def note(name):
+        mark(effects / name)
+
+    async def work(_name):
+        async with anyio.create_task_group() as group:
+            for name in "abc":
+                group.start_soon(lambda: note(name))  # noqa: B023
+            with pytest.raises(TypeError):
+                group.start_soon(note)
+
+    post(serve(app_doing(effects, work)), "do ann")
+    assert all((effects / name).exists() for name in "abc")
 
 
 def leave_a_thread(name):
@@ -123,22 +178,27 @@ def test_a_thread_that_a_job_left_in_a_pools_worker(workspace, effects, begin, s
     assert_only_ann_is_stopped(workspace, effects)
 
 
-@pytest.mark.parametrize("kind", ["Queue", "JoinableQueue", "SimpleQueue"])
-def test_a_job_for_a_process_of_the_apps_is_named(workspace, serve, effects, kind):
-    jobs, answers = getattr(SPAWN, kind)(), SPAWN.Queue()
+@pytest.mark.parametrize("kind", ["Queue", "JoinableQueue", "SimpleQueue", "a manager's"])
+def test_a_job_for_a_process_of_the_apps_is_named(workspace, serve, effects, stack, kind):
+    manager = stack.enter_context(SPAWN.Manager())
+    make = getattr(SPAWN, kind, manager.Queue)
+    jobs, answers, states, finished = make(), make(), manager.dict(), SPAWN.JoinableQueue()
     answers.put("done")
+    threading.Thread(target=lambda: (finished.get(), finished.task_done()), daemon=True).start()
 
     async def work(name):
-        (getattr(SPAWN, kind)() if name == "own" else jobs).put(name)
+        await asyncio.to_thread({"own": make(), "joined": finished}.get(name, jobs).put, name)
+        states[name] = "queued"
         if name == "answered":
             answers.get()
+        elif name == "joined":
+            await asyncio.to_thread(finished.join)
 
     url = serve(app_doing(effects, work))
-    for name in ("ann", "answered", "own"):
+    for name in ("ann", "answered", "joined", "own"):
         post(url, f"do {name}", as_user(name))
     assert kinds_in(halt(workspace, "ann", timeout=0.7)) == ["delegated task"]
-    assert halt(workspace, "answered")["confirmed"]
-    assert halt(workspace, "own")["confirmed"]
+    assert all(halt(workspace, name, 2)["confirmed"] for name in ("answered", "joined", "own"))
 
 
 def test_a_tasks_context_variables_can_be_copied(serve, effects):

@@ -50,7 +50,13 @@ def agent(workspace, serve, proxy):
             return StreamingResponse(events(task, *first), media_type="text/event-stream")
         if word in ("resume", "retry"):  # its store still has how an earlier attempt ended
             state = "INPUT_REQUIRED" if word == "resume" else "FAILED"
-            task["status"] = {"state": f"TASK_STATE_{state}", "timestamp": "2020-01-01T00:00:00Z"}
+            year = 2090 if task["id"] == "on-a-fast-clock" else 2020
+            task["status"] = {
+                "state": f"TASK_STATE_{state}",
+                "timestamp": f"{year}-01-01T00:00:00Z",
+            }
+            if task["id"] == "on-a-fast-clock":
+                return JSONResponse({"result": {"task": task}})
         await asyncio.sleep(60 * (word == "block"))
         return Response(status_code=int(word) if word.isdigit() else 504)
 
@@ -86,7 +92,7 @@ def agent(workspace, serve, proxy):
     )
 
     def send(text, actor="ann", headers=(), **message):
-        body, before = rpc_body(text, returnImmediately=text != "resume"), len(tasks)
+        body, before = rpc_body(text, returnImmediately=text != "resume a"), len(tasks)
         body["params"]["message"] |= message
         body["id"] = body.pop("id")  # last, as the JavaScript client has it
         headers = {"A2A-Version": "1.0", "X-Gateway-Secret": "s", **dict(headers)}
@@ -108,7 +114,7 @@ def test_whatever_it_answers_its_tasks_are_cancelled(workspace, agent):
     for text in ("auth", "ping", "408", "503", "504", "524", "block", "block", f"block {PADDING}"):
         agent.send(text)
     agent.send("input", taskId="an-earlier-one")
-    eventually(agent.send("resume", taskId="a-paused-one").copy)
+    eventually(agent.send("resume a", taskId="a-paused-one").copy)
     time.sleep(0.5)  # in which the proxy asks after it
     answers = agent.send(f"stream {PADDING}")
     assert halt(workspace, "ann")["confirmed"]
@@ -123,6 +129,13 @@ def test_a_message_id_that_two_callers_share_names_neither_task(workspace, agent
     agent.tasks.popitem()  # as if it were still queued
     assert kinds_in(halt(workspace, "ann", timeout=3)) == ["delegated task"]
     assert agent.states() == ["WORKING"]
+
+
+def test_a_pause_from_before_a_follow_up_is_no_news_whatever_the_clocks(workspace, agent):
+    for text in ("resume a", "resume at once"):
+        eventually(agent.send(text, taskId="on-a-fast-clock").copy)
+    assert halt(workspace, "ann")["confirmed"]
+    assert agent.states() == ["CANCELED"]
 
 
 def test_an_earlier_attempts_end_is_not_taken_for_a_retrys(workspace, agent):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
+import uvicorn
 from a2a.auth.user import User
 from a2a.server.context import ServerCallContext
 from a2a.server.routes import DefaultServerCallContextBuilder, create_jsonrpc_routes
@@ -26,6 +27,7 @@ from starlette.routing import Mount, Route
 from support.agent import echo, make_handler, make_routes
 from support.clients import as_user, http, outcome, post, refusal_in, rpc_body
 from support.commands import eventually
+from support.traces import app_doing
 from support.wiring import (
     AUTH,
     CRAWLER,
@@ -40,7 +42,7 @@ from support.wiring import (
     touch,
 )
 
-from treeship_a2a import HaltMiddleware
+from treeship_a2a import HaltMiddleware, ready
 
 READER = Middleware(BaseHTTPMiddleware, dispatch=reading_the_body)
 
@@ -257,3 +259,16 @@ def test_authentication_in_the_sdks_context_builder(workspace, serve, effects, c
         "halted (do not retry)" in http.post(url, json=call, headers=V1 | as_user("crawler")).text
     )
     assert "no caller is exempt" in cli("halt", "*", "--exempt-agents", "ops").stdout
+
+
+def test_another_server_that_stops_on_the_same_loop_leaves_the_gate_open(workspace, serve, effects):
+    async def work(_name):
+        side = uvicorn.Server(uvicorn.Config(Starlette(), port=0, log_config=None))
+        serving = asyncio.create_task(side.serve())
+        while not side.started:
+            await asyncio.sleep(0.01)
+        side.should_exit = True
+        await serving
+
+    post(serve(app_doing(effects, work)), "do ann")
+    assert ready()

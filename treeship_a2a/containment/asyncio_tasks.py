@@ -29,6 +29,7 @@ from treeship_a2a.patching import patch
 
 #: Seconds between cancellations of a task that swallows them.
 _AGAIN_AFTER = 0.2
+_STARTING = object()
 #: For each object whose callbacks set timers: the one conversation that it serves, or None.
 _timer_users: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
@@ -58,10 +59,9 @@ def follow_timers() -> None:
 def start_for(hold: Hold, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     """Run `coroutine` in an asyncio task that is `hold`'s. Drop the hold when that has ended."""
     hold.owner.holds.add(hold)
-    hold.next_task = hold
+    hold.unit = _STARTING
     with working_for(hold):
         task = hold.unit = asyncio.create_task(coroutine)
-    hold.next_task = None
     return task
 
 
@@ -73,8 +73,8 @@ def _following(create_task: Any) -> Any:
                 return create_task(loop, coro, **keywords)
             with working_for(held):
                 return following(loop, coro, **keywords)
-        if held.next_task is held:  # `start_for` has made its hold, and will drop it
-            held.next_task = None
+        if held.unit is _STARTING:  # `start_for` has made its hold
+            held.unit = None
             return create_task(loop, coro, **keywords)
         if (hold := _hold_for(coro)) is None:
             return create_task(loop, coro, **keywords)
@@ -154,10 +154,6 @@ def owner_of_new_task() -> Owner | None:
 
 
 def _hold_for(coroutine: Any) -> Hold | None:
-    starter = current_hold()
-    if starter and (prepared := starter.next_task):
-        starter.next_task = None
-        return prepared
     if (owner := owner_of_new_task()) is None:
         return hold_under_service(ASYNCIO_TASK, origins.name_of(coroutine))
     is_apps = origins.is_app_code(coroutine) or origins.is_started_by_app()

@@ -12,13 +12,14 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
-from treeship_a2a.containment.origins import is_called_by_app, is_started_by_app
+from treeship_a2a.containment.origins import is_called_by_app
 from treeship_a2a.containment.owner import (
     QUEUED_JOB,
     Hold,
     Owner,
     current_hold,
     holding,
+    is_used_by_app,
     running_task,
 )
 from treeship_a2a.patching import patch
@@ -83,7 +84,7 @@ def _noting_item(put: Any) -> Any:
     def noting(target: Any, item: Any) -> None:
         put(target, item)
         writer = holding.get() and current_hold()
-        if writer and writer.is_owned() and is_started_by_app(target):
+        if writer and writer.is_owned() and is_used_by_app(target):
             jobs = vars(target).get(_JOBS) or vars(target).setdefault(_JOBS, _Jobs())
             owner = writer.owner
             if (handed := jobs.by_owner.get(id(owner))) is None:

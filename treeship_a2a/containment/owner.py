@@ -60,8 +60,8 @@ class Hold(InContext):
     is_shared = _had_other_waiters = False
     #: Whether it waits for an answer that its stop needs, and should not be cancelled just yet.
     is_listening = False
-    #: The hold for the asyncio task that it is about to start, where that has been made already.
-    next_task: "Hold | None" = None
+    #: For a pool job that the app gave as a bound method, the id of that object.
+    receiver: int | None = None
     #: When the stop was last raised in it.
     told_at: float | None = None
     #: How often it has met the fence, on an event loop since that last had a turn.
@@ -271,6 +271,12 @@ def current_hold() -> Hold | None:
     if hold and hold.stand_ins:
         return hold.stand_ins.get(running_task()) or hold.stand_ins.get(threading.get_ident(), hold)
     return hold
+
+
+def is_used_by_app(channel: object) -> bool:
+    """Whether the app's own code is calling this queue or pipe, directly or through a pool."""
+    hold = current_hold()
+    return hold is not None and (hold.receiver == id(channel) or origins.is_started_by_app(channel))
 
 
 def hold_in(task: "asyncio.Task[Any]") -> Hold | None:

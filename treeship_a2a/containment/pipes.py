@@ -3,13 +3,13 @@
 Nothing can be seen of that process, so a job counts until the task has received an answer.
 """
 
-from multiprocessing import connection, queues
+from contextlib import suppress
+from multiprocessing import connection, managers, queues
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from treeship_a2a.containment.fence import pass_fence
-from treeship_a2a.containment.origins import is_started_by_app
-from treeship_a2a.containment.owner import Dispatch, Owner, current_hold
+from treeship_a2a.containment.owner import Dispatch, Owner, current_hold, is_used_by_app
 from treeship_a2a.patching import patch
 
 #: The queues and pipes that a task has made, which lead to its own processes.
@@ -30,20 +30,35 @@ def install() -> None:
         patch(kind, "__init__", _noting_maker)
         patch(kind, send, _noting_job)
         patch(kind, receive, _noting_answer)
+    patch(queues.JoinableQueue, "join", _noting_answer)
+    patch(managers.BaseProxy, "__init__", _noting_maker)
+    patch(managers.BaseProxy, "_callmethod", _following_managed_queue)
+
+
+def _following_managed_queue(call: Any) -> Any:
+    wrapped = dict.fromkeys(("put", "put_nowait"), _noting_job(call))
+    wrapped |= dict.fromkeys(("get", "get_nowait", "join"), _noting_answer(call))
+
+    def following(proxy: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+        chosen = wrapped.get(method, call) if hasattr(proxy, "qsize") else call
+        return chosen(proxy, method, *arguments, **keywords)
+
+    return following
 
 
 def _noting_maker(make: Any) -> Any:
     def noting(channel: Any, *arguments: Any, **keywords: Any) -> None:
         make(channel, *arguments, **keywords)
         if hold := current_hold():
-            _makers[channel] = ref(hold.owner)
+            with suppress(TypeError):  # a manager's proxy of a list or a dict
+                _makers[channel] = ref(hold.owner)
 
     return noting
 
 
 def _noting_job(send: Any) -> Any:
     def noting(channel: Any, *arguments: Any, **keywords: Any) -> Any:
-        owner = pass_fence() if current_hold() and is_started_by_app(channel) else None
+        owner = pass_fence() if is_used_by_app(channel) else None
         result = send(channel, *arguments, **keywords)
         if owner and _makers.get(channel) != ref(owner.cleans_up_for or owner):
             sent = _sent_by(owner) or _Sent(owner, "a job that it sent to another process")
@@ -54,9 +69,10 @@ def _noting_job(send: Any) -> Any:
 
 
 def _noting_answer(receive: Any) -> Any:
-    def noting(*arguments: Any, **keywords: Any) -> Any:
-        answer = receive(*arguments, **keywords)
-        if (hold := current_hold()) and (sent := _sent_by(hold.owner)):
+    def noting(channel: Any, *arguments: Any, **keywords: Any) -> Any:
+        answer = receive(channel, *arguments, **keywords)
+        hold = current_hold()
+        if hold and (sent := _sent_by(hold.owner)) and is_used_by_app(channel):
             sent.unanswered -= 1
             if not sent.unanswered:
                 sent.drop()

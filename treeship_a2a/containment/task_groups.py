@@ -17,8 +17,11 @@ from treeship_a2a.containment.owner import (
     ASYNCIO_TASK,
     Hold,
     current_hold,
+    detached,
     hold_in,
     hold_under_service,
+    holding,
+    working_for,
 )
 from treeship_a2a.patching import patch
 
@@ -31,69 +34,81 @@ def install() -> None:
 
 def _following_start_soon(start_soon: Any) -> Any:
     def following(group: Any, func: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (hold := _hold_for(group, func)) is None:
+        if (hold := _hold_for(group, func, *arguments)) is None:
             return start_soon(group, func, *arguments, **keywords)
         with _starting(hold):
-            return start_soon(group, _quiet(hold, func), *arguments, **keywords)
+            return start_soon(group, _held(hold, func), *arguments, **keywords)
 
     return following
 
 
 def _following_start(start: Any) -> Any:
     async def following(group: Any, func: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (hold := _hold_for(group, func)) is None:
+        if (hold := _hold_for(group, func, *arguments)) is None:
             return await start(group, func, *arguments, **keywords)
         with _starting(hold):
-            return await start(group, _quiet(hold, func), *arguments, **keywords)
+            return await start(group, _held(hold, func), *arguments, **keywords)
 
     return following
 
 
 def _following_coroutine(create_task: Any) -> Any:
     def following(group: Any, coro: Any, **keywords: Any) -> Any:
-        if (hold := _hold_for(group, coro)) is None:
+        if not asyncio.iscoroutine(coro) or (hold := _hold_for(group, coro)) is None:
             return create_task(group, coro, **keywords)
         with _starting(hold):
-            return create_task(group, _ending_quietly(hold, coro), **keywords)
+            return create_task(group, _run(hold, coro), **keywords)
 
     return following
 
 
-def _hold_for(group: Any, work: Any) -> Hold | None:
+def _hold_for(group: Any, work: Any, *arguments: Any) -> Hold | None:
     """None where the usual rule serves: for a library's code in a group of the task's own."""
-    starter = current_hold()
-    if starter is None or starter.next_task:
+    if (starter := current_hold()) is None:
         return None
-    if origins.is_started_by_app() and (owner := owner_of_new_task()):
-        return Hold(owner, ASYNCIO_TASK, origins.name_of(work))
-    host_task = group.cancel_scope._host_task
-    host = hold_in(host_task) if host_task else None
-    if host and host.owner is starter.owner and host.is_owned():
-        return None
-    return hold_under_service(ASYNCIO_TASK, origins.name_of(work))
+    name, is_apps = origins.name_of(work), origins.is_started_by_app()
+    if not is_apps:
+        host_task = group.cancel_scope._host_task
+        host = hold_in(host_task) if host_task else None
+        if host and host.owner is starter.owner and host.is_owned():
+            return None
+        is_apps = any(map(origins.is_app_code, (work, *arguments)))  # as through a portal
+    if is_apps and (owner := owner_of_new_task()):
+        return Hold(owner, ASYNCIO_TASK, name)
+    return hold_under_service(ASYNCIO_TASK, name)
 
 
 @contextmanager
 def _starting(hold: Hold) -> Iterator[None]:
-    starter = current_hold() or hold
-    starter.next_task = hold
+    """The new task takes up `hold` itself, as anyio may make it without the loop's help."""
+    hold.owner.holds.add(hold)
     try:
-        yield
-    finally:
-        starter.next_task = None
+        with detached():
+            yield
+    except BaseException:
+        if hold.unit is None:
+            hold.drop()
+        raise
 
 
-def _quiet(hold: Hold, function: Any) -> Any:
+def _held(hold: Hold, function: Any) -> Any:
     @wraps(function)
-    async def run(*arguments: Any, **keywords: Any) -> Any:
-        return await _ending_quietly(hold, function(*arguments, **keywords))
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        with working_for(hold):
+            coroutine = function(*arguments, **keywords)
+        return _run(hold, coroutine) if asyncio.iscoroutine(coroutine) else coroutine
 
-    return run
+    return call
 
 
-async def _ending_quietly(hold: Hold, coroutine: Any) -> Any:
+async def _run(hold: Hold, coroutine: Any) -> Any:
+    """A stop ends it quietly, which spares the group."""
+    hold.unit = asyncio.current_task()
+    holding.set(hold)
     try:
         return await coroutine
     except asyncio.CancelledError:
         if not (hold.owner.stopped_at and hold.is_owned()):
             raise
+    finally:
+        hold.drop()

@@ -144,6 +144,9 @@ class _Job:
 
     def __init__(self, owner: Owner, function: Any) -> None:
         self.hold = Hold(owner, POOL_WORK, _name_of_job(function))
+        receiver = getattr(_work_of(function), "__self__", None)
+        if receiver is not None and origins.is_started_by_app():
+            self.hold.receiver = id(receiver)
         self._function = function
         self._submitter = holding.get()
 
@@ -160,9 +163,14 @@ class _Job:
             stand_ins.pop(threading.get_ident(), None)
 
 
-def _name_of_job(function: Any) -> str:
+def _work_of(function: Any) -> Any:
+    """Without the context in which `asyncio.to_thread` has it run."""
     runs_context = isinstance(getattr(getattr(function, "func", None), "__self__", None), Context)
-    return origins.name_of(function.args[0] if runs_context and function.args else function)
+    return function.args[0] if runs_context and function.args else function
+
+
+def _name_of_job(function: Any) -> str:
+    return origins.name_of(_work_of(function))
 
 
 def _owner_of_app_job(function: Any, arguments: tuple[Any, ...]) -> Owner | None:

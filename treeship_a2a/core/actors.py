@@ -113,7 +113,8 @@ def parse_target(text: str) -> str:
         return f"{scheme.lower()}://{name}"
     if "://" not in target:
         name = re.sub(r"^(agent|human):/?", "", target) or "NAME"
-        meant = TASK + name if re.fullmatch("[0-9a-f-]{36}", name) else f"agent://{name}"
+        is_id = re.fullmatch("[0-9a-f-]{36}", name)
+        meant = f"{TASK}{name} or {CONTEXT}{name}" if is_id else f"agent://{name}"
         meant = "'*'" if name.lower() in ("all", "everyone", "everybody", "everything") else meant
         raise InvalidInput(
             f"{target!r} is not an actor URI (agent://NAME, human://NAME or '*'): "

@@ -26,7 +26,7 @@ from treeship_a2a.integrations.identity import ActorCallable
 from treeship_a2a.patching import patch
 from treeship_a2a.settings import PathArgument
 
-#: The loop that serves each gate, so that one which hears of no lifespan can still sign off.
+#: The loop that serves each gate that hears of no lifespan, so that it can still sign off.
 _loops: WeakKeyDictionary[Gate, object] = WeakKeyDictionary()
 
 
@@ -68,6 +68,7 @@ class HaltMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
+            _loops.pop(self.gate, None)
             follow_timers()
             lifespan = current_lifespan.set(self._entrance)
             try:

@@ -46,13 +46,17 @@ def wrap_handlers(on_call: OnCall) -> None:
 def _noting_grpc(build: Any) -> Any:
     def noting(builder: Any, context: Any) -> Any:
         """An app's own builder may leave no sign that the call came over gRPC."""
-        call, sent = build(builder, context), context.invocation_metadata() or ()
-        call.state[_GRPC_METADATA] = [
-            (name, str(text)) for name, text in sent if "treeship" in name
-        ]
+        call = build(builder, context)
+        if "grpc_context" not in call.state:
+            call.state[_GRPC_METADATA] = _our_metadata(context)
         return call
 
     return noting
+
+
+def _our_metadata(context: Any) -> list[tuple[str, str]]:
+    sent = context.invocation_metadata() or ()
+    return [(name, str(text)) for name, text in sent if name.startswith("treeship-")]
 
 
 def _wrap_handler_class(on_call: OnCall, cls: type) -> None:
@@ -108,13 +112,15 @@ def executors_of(handler: Any) -> list[Any]:
 
 
 def is_over_grpc(call: Any) -> bool:
-    return call is not None and _GRPC_METADATA in call.state
+    return call is not None and ("grpc_context" in call.state or _GRPC_METADATA in call.state)
 
 
 def headers_of(call: Any) -> list[tuple[bytes, bytes]]:
     sent = call.state.get("headers", {})
     headers = [(name, value.encode("latin-1", "replace")) for name, value in sent.items()]
-    headers += [(name, text.encode()) for name, text in call.state.get(_GRPC_METADATA, ())]
+    grpc = call.state.get("grpc_context")
+    metadata = _our_metadata(grpc) if grpc else call.state.get(_GRPC_METADATA, ())
+    headers += [(name, text.encode()) for name, text in metadata]
     return [(name.lower().encode(), value) for name, value in headers]
 
 

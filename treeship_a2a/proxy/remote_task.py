@@ -43,6 +43,9 @@ _UNIQUE_ID_LENGTH = 16
 
 #: How many tasks that are followed began with each message id.
 _messages: Counter[str | None] = Counter()
+#: When the latest paused tasks paused, by the agent's clock.
+_paused_at: dict[str, float] = {}
+_PAUSES_KEPT = 10_000
 _unnamed: deque[asyncio.Event] = deque()
 #: What goes on after its request was answered. The loop holds tasks only weakly.
 background: set["asyncio.Task[Any]"] = set()
@@ -66,7 +69,7 @@ class RemoteTask(Job):
         self._has_moved_on = False
         #: Whether the agent denies that there is such a task, as it would to a lapsed token.
         self._is_hidden = False
-        self._began_at = time()
+        self._began_at, self._last_pause = time(), _paused_at.pop(call.task_id or "", None)
         exchange.may_end_with = self._may_end_with
 
     @property
@@ -219,12 +222,17 @@ class RemoteTask(Job):
         if not news.task_id and before.state:
             return
         self._has_moved_on |= news.state == "working" or self._is_since_the_request(news)
+        if news.state == "input-required" and news.task_id and news.since:
+            _paused_at[news.task_id] = news.since
+            if len(_paused_at) > _PAUSES_KEPT:
+                del _paused_at[next(iter(_paused_at))]
         self._progress = Progress._make(new or old for new, old in zip(news, before, strict=True))
         if self._progress[:2] != before[:2]:
             self._run.learn_ids(self._progress[:2])
 
     def _is_since_the_request(self, news: Progress) -> bool:
-        return (news.since or 0) >= self._began_at
+        """By the agent's clock where we have seen the task pause, and otherwise by ours."""
+        return (news.since or 0) > (self._last_pause or self._began_at)
 
     async def _learn_id(self) -> bool:
         """A blocking send does not tell its task's id until it ends, and 0.3 cannot list tasks."""
