@@ -48,6 +48,22 @@ with temporary_workspace() as workspace:
     workspace.halt("*")
     assert asyncio.run(is_refused())
 """
+NOTIFY = """
+import subprocess, sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from treeship_a2a.testing import temporary_workspace
+class Receiver(BaseHTTPRequestHandler):
+    def do_POST(self):
+        assert b"treeship-a2a: test" in self.rfile.read(int(self.headers["content-length"]))
+        self.send_response_only(200)
+        self.end_headers()
+with temporary_workspace(), HTTPServer(("127.0.0.1", 0), Receiver) as server:
+    words = f"-m treeship_a2a watch --test --notify json://127.0.0.1:{server.server_port}"
+    watch = subprocess.Popen([sys.executable, *words.split()])
+    server.timeout = 30
+    server.handle_request()
+    assert watch.wait() == 0
+"""
 
 
 def run(*command, **options):
@@ -74,6 +90,7 @@ def check_installs(wheel):
     run(fresh("proxy", f"{wheel}[proxy]"), samples / "proxy.py", **quiet)
     run(fresh("jwt", f"{wheel}[jwt]"), samples / "identity.py", **quiet)
     run(fresh("mcp", f"{wheel}[mcp]"), "-c", MCP, **quiet)
+    run(fresh("notify", f"{wheel}[notify]"), "-c", NOTIFY, **quiet)
 
 
 def check_versions(wheel, interpreters):
