@@ -1,8 +1,10 @@
 """However an app is wired, the checks on a request's way harm nobody and confuse no callers."""
 
 import asyncio
+import gc
 import gzip
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -272,3 +274,21 @@ def test_another_server_that_stops_on_the_same_loop_leaves_the_gate_open(workspa
 
     post(serve(app_doing(effects, work)), "do ann")
     assert ready()
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_what_a_request_held_is_freed_without_the_garbage_collector(workspace, serve, method):
+    held = weakref.WeakSet()
+
+    async def endpoint(request):
+        request.state.session = Named("a large or scarce thing")
+        held.add(request.state.session)
+        return JSONResponse(len(held))
+
+    url = serve(Starlette(routes=[Route("/", endpoint, methods=[method])], middleware=[HALT]))
+    gc.disable()
+    try:
+        assert http.request(method, url, headers={"connection": "close"}).json() == 1
+        eventually(lambda: not held)
+    finally:
+        gc.enable()

@@ -214,6 +214,8 @@ class Admission(InContext):
         self.is_finished, self._carrier = True, None
         # The SDK leaves our context to the garbage collector, which need not get the server's too.
         self._receive, self._send, self.is_routed = _disconnected, _discarded, _never
+        # The scope refers to us, and a cycle would keep all that the app has put there.
+        self.scope = {name: each for name, each in self.scope.items() if name != ADMISSION_KEY}
         self._is_objected_to &= self._answer_start is None  # it waited, and has got through
         if self._answer_start is not None and (work := self.unguarded_work()):
             if not leaves_work_going(self._answer_start, self._answer_end):
