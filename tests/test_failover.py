@@ -2,10 +2,11 @@
 
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support import databases
 from support.clients import as_user, outcome
@@ -14,6 +15,8 @@ from support.ledgers import audit, sql
 
 from treeship_a2a import TreeshipError, Workspace
 from treeship_a2a.admin import keys, sessions
+from treeship_a2a.core.actors import Actors
+from treeship_a2a.core.receipts import Refusal, Verdict
 from treeship_a2a.ledger.reader import Reader
 from treeship_a2a.ledger.writer import Writer
 
@@ -27,7 +30,9 @@ STEPS = [
     "back up",
     "roll back",
     "gate reads",
+    "gate decides",
     "gate writes",
+    "gate signs",
 ]
 
 
@@ -36,7 +41,7 @@ class History:
 
     def __init__(self, directory):
         self.directory, self.signers, self.backup, self.lifted = directory, [], None, set()
-        self.gate = Reader(self.operator().location)
+        self.gate, self.unsigned = Reader(self.operator().location), []
         self.back_up()
 
     def operator(self, key_file=None):
@@ -68,16 +73,29 @@ class History:
     def gate_reads(self):
         self.gate.read_ledger()
 
+    def gate_decides(self):
+        self.gate_reads()
+        for halt in self.gate.book.unlifted():
+            case = halt, halt.actor, "claimed", Actors(claimed=(halt.actor,)), "task"
+            verdict = Verdict(*case, self.gate.follower.applied, time.time())
+            self.unsigned.append(Refusal(verdict, "admission", {}))
+
     def gate_writes(self):
         with Writer(self.gate).appending(None):
             pass
 
+    def gate_signs(self):
+        while self.unsigned:
+            Writer(self.gate).sign_refusals([self.unsigned.pop()])
+
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from(STEPS), min_size=4, max_size=14))
+@example(["halt", "gate decides", "lift", "gate reads", "roll back"])
+@example(["halt", "halt", "gate decides", "roll back", "gate writes", "lift"])
 def test_in_any_order(tmp_path, steps):
     history, obeyed = History(Path(tempfile.mkdtemp(dir=tmp_path), "workspace")), set()
-    for step in ["enrol", *steps, "gate reads", "gate writes"]:
+    for step in ["enrol", *steps, "gate reads", "gate writes", "gate signs"]:
         try:
             getattr(history, step.replace(" ", "_"))()
         except TreeshipError:  # as when its key has been retired, or lost
@@ -86,6 +104,9 @@ def test_in_any_order(tmp_path, steps):
         obeyed |= standing
         assert obeyed - history.lifted <= standing
     assert obeyed - history.lifted <= {halt.id for halt in history.operator().halts()}
+    # Nobody did wrong, so `verify` may find a loss and nothing else.
+    fault = audit(history.operator())["fault"]
+    assert fault is None or "were lost" in str(fault)
 
 
 def test_a_standby_is_promoted_and_the_signer_retired(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from treeship_a2a.core.ed25519 import SigningKey
 from treeship_a2a.core.follower import START, Entry, Follower
+from treeship_a2a.core.halts import Halt
 from treeship_a2a.core.keys import RIGHTS, Key
 from treeship_a2a.core.receipts import VOUCHES, Refusal, voucher_for
 from treeship_a2a.core.records import (
@@ -260,14 +261,23 @@ class Writer:
         """Record the first refusals, and as many more as time allows, in one commit."""
         contents = [(each.payload(), each.meta(), each.verdict.decided_at) for each in refusals]
         with self.appending("refuse") as pen:
-            for _, meta, _ in contents:  # a rollback may have lost that position
-                meta["applied"] = min(meta["applied"], pen.seq)
+            for refusal, (_, meta, _) in zip(refusals, contents, strict=True):
+                # After a rollback that position may be gone, or lie past the halt's lift.
+                meta["applied"] = min(meta["applied"], self._stood_until(refusal.verdict.halt, pen))
             rows = pen.add_refusals(contents, time.monotonic() + _LOCK_HOLD)
         credentials = self.reader.keyring.credentials(pen.key.id)
         return [
             Halted(row.halt, row.id, to_base64url(with_credentials(row.record, credentials)))
             for row in rows
         ]
+
+    def _stood_until(self, halt: Halt, pen: Pen) -> int:
+        """The last position in the chain, as the pen leaves it, that is not past the lift."""
+        lift = self.reader.book.lifts.get(halt.id)
+        if lift is None:
+            return pen.seq
+        # A lift that the ledger does not hold yet is among those that this pen has put back.
+        return self.reader.follower.held.get(lift.digest, pen.seq - len(pen.rows) + 1) - 1
 
     def _follow_own_rows(self, pen: Pen, tip: object, lost_tip: object) -> None:
         follower = self.reader.follower
