@@ -7,6 +7,7 @@ import contextvars
 import copy
 import gc
 import multiprocessing
+import os
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -15,12 +16,13 @@ from functools import partial
 
 import anyio.from_thread
 import pytest
+from anyio.to_process import run_sync as run_in_process
 from apscheduler.jobstores.base import BaseJobStore
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.schedulers.background import BackgroundScheduler
 from support.clients import as_user, post
 from support.commands import eventually
-from support.kinds_of_work import async_steps, step, steps
+from support.kinds_of_work import async_steps, script, step, steps
 from support.traces import app_doing, assert_grows, assert_still, halt, kinds_in, mark, start
 
 from treeship_a2a.containment.origins import is_in_finally
@@ -136,10 +138,108 @@ def test_a_job_in_a_lasting_store_is_named(workspace, serve, effects, stack):
     assert halt(workspace, "bob")["confirmed"]
 
 
-def test_a_coroutine_in_the_apps_portal(workspace, effects, stack, begin):
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda name: (async_steps, name),
+        lambda name: (anyio.to_thread.run_sync, steps, name),
+        lambda name: (anyio.run_process, script(name)),
+    ],
+    ids=["coroutine", "thread", "process"],
+)
+def test_work_in_the_apps_portal(workspace, effects, stack, begin, call):
     portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
     stack.callback(portal.call, portal.stop, True)
-    begin(lambda name: asyncio.to_thread(portal.start_task_soon, async_steps, name))
+    begin(lambda name: asyncio.to_thread(portal.start_task_soon, *call(name)))
+    assert_only_ann_is_stopped(workspace, effects)
+
+
+def test_a_process_in_a_portal_of_the_tasks_own(workspace, effects, begin):
+    def work(name):
+        with anyio.from_thread.start_blocking_portal() as portal:
+            portal.call(anyio.run_process, script(name))
+
+    async def start_thread(name):
+        threading.Thread(target=work, args=[name]).start()
+
+    begin(start_thread)
+    assert_only_ann_is_stopped(workspace, effects)
+
+
+def test_anyios_worker_processes_belong_to_no_task(workspace, serve, effects, monkeypatch):
+    monkeypatch.setenv("EFFECTS", str(effects))
+
+    async def work(name):
+        if name == "first":
+            await run_in_process(os.getpid)
+            mark(effects / name)
+        else:
+            await run_in_process(os.system, script(name))
+
+    url = serve(app_doing(effects, work))
+    post(url, "do first", as_user("first"))
+    for name in ("bob", "ann"):
+        start(url, "do", name)
+        assert_grows(effects / name)
+    assert halt(workspace, "first")["confirmed"]
+    assert_only_ann_is_stopped(workspace, effects)
+
+
+@pytest.mark.parametrize("size", [0, 5])
+def test_a_job_in_a_stream_to_the_apps_worker_is_named(workspace, serve, effects, size):
+    send, receive = anyio.create_memory_object_stream(size)
+
+    async def worker():
+        async for name in receive:
+            while not (effects / f"{name}.done").exists():
+                mark(effects / name)
+                await asyncio.sleep(0.02)
+
+    @asynccontextmanager
+    async def lifespan(_app):
+        async with send, receive, anyio.create_task_group() as group:
+            group.start_soon(worker)
+            yield
+            group.cancel_scope.cancel()
+
+    async def work(name):
+        with anyio.move_on_after(0.1 if name == "impatient" else 60):
+            await send.send(name)
+
+    app = app_doing(effects, work)
+    app.router.lifespan_context = lifespan
+    url = serve(app)
+    post(url, "do ann", as_user("ann"))
+    assert_grows(effects / "ann")
+    start(url, "do", "bob")
+    post(url, "do impatient", as_user("impatient"))
+    assert halt(workspace, "impatient", timeout=0.7 if size else 12)["confirmed"] == (size == 0)
+    for name in ("ann", "bob"):
+        assert_grows(effects / name)
+        assert kinds_in(halt(workspace, name, timeout=0.7)) == ["queued job"]
+        (effects / f"{name}.done").touch()
+        workspace.lift(f"agent://{name}")
+        assert halt(workspace, name)["confirmed"]
+
+
+def test_a_streams_worker_that_others_use_outlives_its_starter(workspace, serve, effects, stack):
+    send, receive = map(stack.enter_context, anyio.create_memory_object_stream(5))
+    workers = []
+
+    async def worker():
+        async for name in receive:
+            mark(effects / name)
+
+    async def work(name):
+        workers[:] = workers or [asyncio.create_task(worker())]
+        while True:
+            await send.send(name)
+            await asyncio.sleep(0.02)
+
+    url = serve(app_doing(effects, work))
+    for name in ("ann", "bob"):
+        start(url, "do", name)
+        assert_grows(effects / name)
     assert_only_ann_is_stopped(workspace, effects)
 
 
@@ -199,6 +299,25 @@ def test_a_job_for_a_process_of_the_apps_is_named(workspace, serve, effects, sta
         post(url, f"do {name}", as_user(name))
     assert kinds_in(halt(workspace, "ann", timeout=0.7)) == ["delegated task"]
     assert all(halt(workspace, name, 2)["confirmed"] for name in ("answered", "joined", "own"))
+
+
+def test_a_managers_other_objects(workspace, serve, effects, stack):
+    manager = stack.enter_context(SPAWN.Manager())
+    shared, pool = manager.Namespace(), manager.Pool(1)
+    stack.callback(pool.terminate)
+
+    async def work(name):
+        shared.latest = name
+        result = pool.apply_async(len, [shared.latest])
+        if name == "answered":
+            result.get()
+
+    url = serve(app_doing(effects, work))
+    for name in ("ann", "answered"):
+        post(url, f"do {name}", as_user(name))
+        assert shared.latest == name
+    assert kinds_in(halt(workspace, "ann", timeout=0.7)) == ["delegated task"]
+    assert halt(workspace, "answered", 2)["confirmed"]
 
 
 def test_a_tasks_context_variables_can_be_copied(serve, effects):

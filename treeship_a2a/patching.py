@@ -1,8 +1,10 @@
 """Wrapping other libraries' functions, once each, and beside anyone else's wrappers."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from inspect import getattr_static
+from types import ModuleType
 from typing import Any
 
 _MARK = "_treeship_a2a_wrapper"
@@ -21,6 +23,16 @@ def patch(holder: Any, name: str, wrap: Wrap) -> bool:
         setattr(wrapper, _MARK, True)
         setattr(holder, name, classmethod(wrapper) if isinstance(found, classmethod) else wrapper)
     return original is not None
+
+
+def patch_everywhere(module: ModuleType, name: str, wrap: Wrap) -> None:
+    """Also in the modules that have imported the function, under any name."""
+    original = getattr(module, name, None)
+    if patch(module, name, wrap):
+        for each in sys.modules.copy().values():
+            for alias, value in vars(each).copy().items() if type(each) is ModuleType else ():
+                if value is original:
+                    setattr(each, alias, getattr(module, name))
 
 
 def for_each_subclass(base: Any, action: Callable[[type], object]) -> None:

@@ -12,12 +12,13 @@ from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
-from treeship_a2a.containment.origins import is_called_by_app
+from treeship_a2a.containment.origins import is_called_by_app, is_running_app_code
 from treeship_a2a.containment.owner import (
     QUEUED_JOB,
     Hold,
     Owner,
     current_hold,
+    hold_in,
     holding,
     is_used_by_app,
     running_task,
@@ -57,6 +58,15 @@ class _Handed(Hold):
             self.queued and (in_hand or monotonic() < self.awaited_until)
         )
 
+    def withdraw(self, item: Any) -> None:
+        """The item is no longer in the queue."""
+        by_item = jobs.by_item if (jobs := self._jobs()) else {}
+        if self in (givers := by_item.get(id(item), deque())):
+            givers.remove(self)
+            self.queued -= 1
+            if not givers:
+                del by_item[id(item)]
+
 
 def install() -> None:
     for module in (queue, asyncio):
@@ -83,16 +93,9 @@ def _noting_return(call: Any) -> Any:
 def _noting_item(put: Any) -> Any:
     def noting(target: Any, item: Any) -> None:
         put(target, item)
-        writer = holding.get() and current_hold()
-        if writer and writer.is_owned() and is_used_by_app(target):
-            jobs = vars(target).get(_JOBS) or vars(target).setdefault(_JOBS, _Jobs())
-            owner = writer.owner
-            if (handed := jobs.by_owner.get(id(owner))) is None:
-                handed = jobs.by_owner[id(owner)] = _Handed(owner, jobs)
-                owner.holds.add(handed)
-            handed.queued += 1
-            jobs.by_item.setdefault(id(item), deque()).append(handed)
-            if target.not_empty._waiters if hasattr(target, "mutex") else target._getters:
+        if holding.get() and is_used_by_app(target) and (handed := note_item(target, item)):
+            waiters = target.not_empty._waiters if hasattr(target, "mutex") else target._getters
+            if waiters:
                 handed.awaited_until = monotonic() + _TIME_TO_TAKE
 
     return noting
@@ -101,16 +104,33 @@ def _noting_item(put: Any) -> Any:
 def _noting_taker(take: Any) -> Any:
     def noting(source: Any) -> Any:
         item = take(source)
-        if (jobs := vars(source).get(_JOBS)) and (givers := jobs.by_item.get(id(item))):
-            handed, taker = givers.popleft(), current_hold()
-            if not givers:
-                del jobs.by_item[id(item)]
-            if not (taker and taker.is_owned()) and is_called_by_app():
-                jobs.workers[_caller()] = handed
-            handed.queued -= 1
+        note_taken(source, item)
         return item
 
     return noting
+
+
+def note_item(target: Any, item: Any) -> _Handed | None:
+    if (writer := current_hold()) is None or not writer.is_owned():
+        return None
+    jobs: _Jobs = vars(target).get(_JOBS) or vars(target).setdefault(_JOBS, _Jobs())
+    owner = writer.owner
+    if (handed := jobs.by_owner.get(id(owner))) is None:
+        handed = jobs.by_owner[id(owner)] = _Handed(owner, jobs)
+        owner.holds.add(handed)
+    handed.queued += 1
+    jobs.by_item.setdefault(id(item), deque()).append(handed)
+    return handed
+
+
+def note_taken(source: Any, item: Any, task: "asyncio.Task[Any] | None" = None) -> None:
+    """By the caller, or by the waiting `task`."""
+    if (jobs := vars(source).get(_JOBS)) and (givers := jobs.by_item.get(id(item))):
+        taker = hold_in(task) if task else current_hold()
+        is_anothers = not (taker and taker.is_owned())
+        if is_anothers and (is_running_app_code(task) if task else is_called_by_app()):
+            jobs.workers[task or _caller()] = givers[0]
+        givers[0].withdraw(item)
 
 
 def _caller() -> object:

@@ -12,6 +12,9 @@ from treeship_a2a.containment.fence import pass_fence
 from treeship_a2a.containment.owner import Dispatch, Owner, current_hold, is_used_by_app
 from treeship_a2a.patching import patch
 
+_POOL_CALLS = ("apply_async", "map_async", "starmap_async")
+#: A method of a manager's queue, of its pool, and of that pool's result.
+_SIGNS_OF_JOBS = ("qsize", "apply_async", "successful")
 #: The queues and pipes that a task has made, which lead to its own processes.
 _makers: WeakKeyDictionary[Any, "ref[Owner]"] = WeakKeyDictionary()
 
@@ -32,15 +35,17 @@ def install() -> None:
         patch(kind, receive, _noting_answer)
     patch(queues.JoinableQueue, "join", _noting_answer)
     patch(managers.BaseProxy, "__init__", _noting_maker)
-    patch(managers.BaseProxy, "_callmethod", _following_managed_queue)
+    patch(managers.BaseProxy, "_callmethod", _following_manager)
 
 
-def _following_managed_queue(call: Any) -> Any:
-    wrapped = dict.fromkeys(("put", "put_nowait"), _noting_job(call))
+def _following_manager(call: Any) -> Any:
+    wrapped = dict.fromkeys(("put", "put_nowait", *_POOL_CALLS), _noting_job(call))
     wrapped |= dict.fromkeys(("get", "get_nowait", "join"), _noting_answer(call))
 
     def following(proxy: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
-        chosen = wrapped.get(method, call) if hasattr(proxy, "qsize") else call
+        # Asked of its type, as a Namespace would put the question to its manager.
+        carries_jobs = any(hasattr(type(proxy), name) for name in _SIGNS_OF_JOBS)
+        chosen = wrapped.get(method, call) if carries_jobs else call
         return chosen(proxy, method, *arguments, **keywords)
 
     return following
@@ -49,7 +54,7 @@ def _following_managed_queue(call: Any) -> Any:
 def _noting_maker(make: Any) -> Any:
     def noting(channel: Any, *arguments: Any, **keywords: Any) -> None:
         make(channel, *arguments, **keywords)
-        if hold := current_hold():
+        if (hold := current_hold()) and not hasattr(type(channel), "apply_async"):
             with suppress(TypeError):  # a manager's proxy of a list or a dict
                 _makers[channel] = ref(hold.owner)
 

@@ -30,8 +30,11 @@ class Job:
         self._mark, self._stop_file = processes.mark_of(owner), owner.stop_file
         self._function = function
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The worker is prepared first, as the function may be one that we wrap, as `os.system`."""
+        return _blank_job_in_prepared_worker, (), vars(self)
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        _prepare_worker(os.getpid())
         if os.path.exists(self._stop_file):
             raise Stopped
         with _lock:
@@ -44,6 +47,11 @@ class Job:
         finally:
             hold.drop()
             _declare_leftovers(owner)
+
+
+def _blank_job_in_prepared_worker() -> Job:
+    _prepare_worker(os.getpid())
+    return Job.__new__(Job)
 
 
 def as_failure(job: Any, *arguments: Any, **keywords: Any) -> Any:

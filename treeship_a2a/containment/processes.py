@@ -17,7 +17,6 @@ from itertools import count
 from multiprocessing.process import BaseProcess
 from threading import RLock
 from time import monotonic, sleep
-from types import ModuleType
 from typing import Any, ClassVar
 
 import psutil
@@ -26,7 +25,7 @@ from treeship_a2a.containment import origins
 from treeship_a2a.containment.asyncio_tasks import loop_classes
 from treeship_a2a.containment.fence import pass_fence
 from treeship_a2a.containment.owner import Owner, current_hold, detached, holding
-from treeship_a2a.patching import Wrap, patch
+from treeship_a2a.patching import patch, patch_everywhere
 from treeship_a2a.settings import TASK_VARIABLE, environment
 
 _HAS_LIMIT, _RLIMIT_LOCKS = sys.platform == "linux", 10
@@ -52,22 +51,13 @@ def install() -> None:
     patch(subprocess, "_fork_exec", _marking_fork_exec)
     patch(sys.modules.get("_posixsubprocess"), "fork_exec", _taking_turns)  # multiprocessing's
     patch(BaseProcess, "start", _marking_process)
-    _patch_os("system", _marking_system)
-    _patch_os("posix_spawn", _marking_posix_spawn)
-    _patch_os("posix_spawnp", _marking_posix_spawn)
+    patch_everywhere(os, "system", _marking_system)
+    patch_everywhere(os, "posix_spawn", _marking_posix_spawn)
+    patch_everywhere(os, "posix_spawnp", _marking_posix_spawn)
     for loop in loop_classes()[1:]:  # asyncio's own uses Popen
         patch(loop, "subprocess_exec", _marking_transport)
         patch(loop, "subprocess_shell", _marking_transport)
     _follow_forks()
-
-
-def _patch_os(name: str, wrap: Wrap) -> None:
-    """Also in the modules that have imported the function by its name."""
-    original = getattr(os, name, None)
-    if patch(os, name, wrap):
-        for module in sys.modules.copy().values():
-            if type(module) is ModuleType and vars(module).get(name) is original:
-                setattr(module, name, getattr(os, name))
 
 
 def mark_of(owner: Owner) -> int:

@@ -60,7 +60,7 @@ def _noting_reader(get: Any) -> Any:
     def noting(source: Any, block: bool = True, timeout: float | None = None) -> Any:
         _note_borrower(source)
         if block and (hold := current_hold()):
-            _note_reader(source)
+            note_reader(source)
             # A thread may be a worker that later tasks will need, and is left to wait.
             if timeout is None and hold.kind == POOL_WORK:
                 attempt = partial(get, source, False)
@@ -73,7 +73,7 @@ def _noting_reader(get: Any) -> Any:
 def _noting_blocking_writer(put: Any) -> Any:
     def noting(target: Any, item: Any, block: bool = True, timeout: float | None = None) -> Any:
         if hold := holding.get():
-            _note_writer(target)
+            note_writer(target)
             if block and timeout is None and target.maxsize > 0:
                 attempt = partial(put, target, item, False)
                 return _until_stopped(
@@ -111,7 +111,7 @@ def _noting_async_reader(get: Any) -> Any:
     async def noting(source: Any) -> Any:
         note_return(source)
         if holding.get():
-            _note_reader(source)
+            note_reader(source)
         return await get(source)
 
     return noting
@@ -134,17 +134,17 @@ def _note_borrower(source: Any) -> None:
 def _noting_writer(put: Any) -> Any:
     def noting(target: Any, *arguments: Any, **keywords: Any) -> Any:
         if holding.get():
-            _note_writer(target)
+            note_writer(target)
         return put(target, *arguments, **keywords)
 
     return noting
 
 
-def _note_reader(source: Any) -> None:
+def note_reader(source: Any, *, is_apps: bool = False) -> None:
     reader, users = current_hold(), _users_of(source)
     if reader is None or reader in users.readers:
         return
-    is_apps = is_app_file(sys._getframe(2).f_code.co_filename)
+    is_apps = is_apps or is_app_file(sys._getframe(2).f_code.co_filename)
     with _lock():
         users.readers.add(reader)
         if is_apps and reader.kind in (THREAD, ASYNCIO_TASK):
@@ -153,7 +153,7 @@ def _note_reader(source: Any) -> None:
             _claim(feeder, reader)
 
 
-def _note_writer(target: Any) -> None:
+def note_writer(target: Any) -> None:
     writer = current_hold()
     if writer is None:
         return

@@ -6,10 +6,11 @@ The group may be the app's, or that of a client which all tasks share.
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from anyio._backends import _asyncio as anyio_backend
+from anyio.from_thread import BlockingPortal
 
 from treeship_a2a.containment import origins
 from treeship_a2a.containment.asyncio_tasks import owner_of_new_task
@@ -21,15 +22,30 @@ from treeship_a2a.containment.owner import (
     hold_in,
     hold_under_service,
     holding,
+    is_used_by_app,
     working_for,
 )
 from treeship_a2a.patching import patch
+
+
+class _SentByApp(partial[Any]):
+    """A function that the app has given to a portal, whose group cannot see the caller."""
 
 
 def install() -> None:
     patch(anyio_backend.TaskGroup, "start_soon", _following_start_soon)
     patch(anyio_backend.TaskGroup, "start", _following_start)
     patch(anyio_backend.TaskGroup, "create_task", _following_coroutine)
+    patch(BlockingPortal, "start_task_soon", _following_portal)  # `call` goes through it
+    patch(BlockingPortal, "start_task", _following_portal)
+
+
+def _following_portal(start: Any) -> Any:
+    def following(portal: Any, func: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_apps = callable(func) and is_used_by_app(portal)
+        return start(portal, _SentByApp(func) if is_apps else func, *arguments, **keywords)
+
+    return following
 
 
 def _following_start_soon(start_soon: Any) -> Any:
@@ -66,13 +82,14 @@ def _hold_for(group: Any, work: Any, *arguments: Any) -> Hold | None:
     """None where the usual rule serves: for a library's code in a group of the task's own."""
     if (starter := current_hold()) is None:
         return None
-    name, is_apps = origins.name_of(work), origins.is_started_by_app()
+    name = origins.name_of(work)
+    is_apps = origins.is_started_by_app() or _SentByApp in map(type, arguments)
     if not is_apps:
         host_task = group.cancel_scope._host_task
         host = hold_in(host_task) if host_task else None
         if host and host.owner is starter.owner and host.is_owned():
             return None
-        is_apps = any(map(origins.is_app_code, (work, *arguments)))  # as through a portal
+        is_apps = any(map(origins.is_app_code, (work, *arguments)))
     if is_apps and (owner := owner_of_new_task()):
         return Hold(owner, ASYNCIO_TASK, name)
     return hold_under_service(ASYNCIO_TASK, name)

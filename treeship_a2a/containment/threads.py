@@ -4,7 +4,13 @@ import _thread
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    CancelledError,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 from contextlib import suppress
 from contextvars import Context
 from functools import cache, partial
@@ -12,6 +18,7 @@ from multiprocessing import pool
 from types import MethodType
 from typing import Any
 
+from anyio import to_process
 from anyio._backends import _asyncio as anyio_backend
 
 from treeship_a2a.containment import origins, pool_workers
@@ -27,7 +34,7 @@ from treeship_a2a.containment.owner import (
     holding,
     working_for,
 )
-from treeship_a2a.patching import for_each_subclass, patch
+from treeship_a2a.patching import for_each_subclass, patch, patch_everywhere
 
 _HOLD = "_treeship_a2a_hold"
 
@@ -45,6 +52,7 @@ def install() -> None:
     for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
         patch(pool.Pool, name, _following_result)
     patch(anyio_backend.AsyncIOBackend, "run_sync_in_worker_thread", _following_anyio)
+    patch_everywhere(to_process, "run_sync", _following_anyio_process)
 
 
 @cache
@@ -122,7 +130,7 @@ def _run_held(hold: Hold, function: Any, /, *arguments: Any, **keywords: Any) ->
     holding.set(hold)
     try:
         function(*arguments, **keywords)
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, CancelledError):  # the second from a future that a stop ended
         if hold.owner.stopped_at is None:
             raise
     finally:
@@ -263,5 +271,15 @@ def _following_anyio(run_sync: Any) -> Any:
 
         with detached():
             return await run_sync(backend, run, *arguments, **keywords)
+
+    return following
+
+
+def _following_anyio_process(run_sync: Any) -> Any:
+    async def following(func: Any, *arguments: Any, **keywords: Any) -> Any:
+        if (owner := pass_fence()) is None:
+            return await run_sync(func, *arguments, **keywords)
+        with detached():  # when the wait is cancelled, anyio ends the worker that has this job
+            return await run_sync(pool_workers.Job(owner, func), *arguments, **keywords)
 
     return following

@@ -11,6 +11,7 @@ from treeship_a2a.containment import (
     queues,
     scheduler,
     sockets,
+    streams,
     task_groups,
     threads,
 )
@@ -22,5 +23,5 @@ def install(_kind_of_loop: str) -> None:
     origins.find_app_packages()
     for module in (asyncio_tasks, task_groups, threads, processes, sockets):
         module.install()
-    for module in (queues, handovers, pipes, scheduler):  # by which work is handed to others
+    for module in (queues, handovers, streams, pipes, scheduler):  # which hand work to others
         module.install()
