@@ -142,3 +142,12 @@ def test_orders_are_found_without_reading_activity(released, serve, effects, cli
     )
     assert "orders_alone" in str(plan)
     assert run("verify", env=released).returncode == 0
+
+
+def test_a_task_that_could_not_be_checked_is_not_counted_as_proven(workspace):
+    log_task(workspace, "art_lost", last=False)
+    assert "logged task" not in " ".join(audit(workspace)["proven"])
+    log_task(workspace, records(workspace, "session.v1")[0].id, number=1)
+    report = audit(workspace)
+    assert "any of 1 logged task " in report["proven"][-1]
+    assert "that 1 task passed no halt" in " ".join(report["unproven"])

@@ -226,3 +226,19 @@ def test_a_rollback_past_a_rotation_locks_nobody_out(workspace, cli, tmp_path):
     cli("session", "close", "--out", tmp_path / "p")
     assert cli.json("verify")["ok"]
     assert cli.json("verify", tmp_path / "p")["ok"]
+
+
+@pytest.mark.parametrize("rotations", [1, 2])
+def test_a_backup_from_before_a_rotation_locks_nobody_out(workspace, cli, tmp_path, rotations):
+    copy = back_up(workspace, tmp_path / "copy")
+    old_key = shutil.copy(workspace.location.key_file, tmp_path / "old.pem")
+    for _ in range(rotations):
+        cli("keys", "rotate")
+    overwrite_ledger(workspace, copy)
+    cli("halt", CRAWLER)
+    assert refuse(CRAWLER)[0].receipt
+    assert "retired" in cli("lift", CRAWLER, "--key-file", old_key, code=1).stderr
+    assert "records were lost" in cli("verify", code=1).stdout
+    cli("session", "close", "--out", tmp_path / "package")
+    cli("verify")
+    cli("verify", tmp_path / "package")

@@ -3,7 +3,7 @@
 import pytest
 from support.clients import as_user, outcome
 from support.commands import eventually, python
-from support.ledgers import audit, records, refusals, refuse, sql
+from support.ledgers import audit, back_up, overwrite_ledger, records, refusals, refuse, sql
 
 from treeship_a2a import Workspace
 from treeship_a2a.ledger.reader import Reader
@@ -76,26 +76,44 @@ def test_verify_still_finds_what_else_is_missing(workspace, cli, tmp_path):
     assert "does not name the latest order" in audit(workspace)["fault"]["problem"]
 
 
-@pytest.mark.parametrize("trouble", ["a file in the way", "another's package", "a damaged session"])
+@pytest.mark.parametrize("trouble", ["a file in the way", "another's package"])
 def test_trouble_prunes_nothing(workspace, cli, tmp_path, trouble):
     workspace.halt(CRAWLER)
     fill(workspace, cli)
     archive, last = tmp_path / "archive", refusals(workspace)[-1]
     if trouble == "a file in the way":
         archive.touch()
-    elif trouble == "another's package":
+    else:
         archive.mkdir()
         (archive / f"{last.session}.cbor").write_text("mine")
-    else:
-        sql(
-            workspace,
-            "UPDATE records SET record = ? WHERE seq = ?",
-            last.encode()[:-4] + b"edit",
-            last.seq,
-        )
     before = sql(workspace, "SELECT count(*) FROM records ")
     assert "othing was pruned" in prune(cli, archive, code=1)
     assert sql(workspace, "SELECT count(*) FROM records ") == before
+
+
+def test_a_damaged_session_is_kept_and_holds_up_no_other(workspace, cli, tmp_path):
+    workspace.halt(CRAWLER)
+    fill(workspace, cli)
+    first, archive = refusals(workspace)[0], tmp_path / "archive"
+    edited = first.encode()[:-4] + b"edit"
+    sql(workspace, "UPDATE records SET record = ? WHERE seq = ?", edited, first.seq)
+    said = cli("session", "prune", "--older-than", "0s", "--archive", archive, code=1).stdout
+    assert (f"kept {first.session}, which does not verify" in said, "pruned 1 " in said) == (1, 1)
+    assert [each.session for each in refusals(workspace)] == [first.session] * 32
+    assert [cli.json("verify", file)["refusals"]["total"] for file in archive.iterdir()] == [32]
+
+
+def test_a_session_that_a_restore_reopened_is_archived_twice(workspace, cli, tmp_path):
+    workspace.halt(CRAWLER)
+    copy, archive = back_up(workspace, tmp_path / "copy"), tmp_path / "archive"
+    fill(workspace, cli, sessions=1, times=5)
+    prune(cli, archive)
+    overwrite_ledger(workspace, copy)
+    fill(Workspace(), cli, sessions=1, times=1)
+    assert (len(prune(cli, archive)), prune(cli, archive)) == (1, [])
+    totals = [cli.json("verify", file)["refusals"]["total"] for file in archive.iterdir()]
+    assert sorted(totals) == [3, 7]
+    assert "the whole of 1 pruned session" in cli("verify", "--archive", archive).stdout
 
 
 @pytest.mark.parametrize("step", ["exported", "checked", "dropped"])

@@ -23,6 +23,11 @@ Progress = Callable[[str, int], None]
 
 #: Rows dropped in one commit, and the seconds then left to gates.
 _ROWS_AT_ONCE, _PAUSE = 1000, 0.002
+_OTHER_SEAL = "does not end with the ledger's seal"
+
+
+class _Damaged(Exception):
+    """The ledger's own copy of a session does not verify."""
 
 
 def prune(workspace: Workspace, age: float, archive: Path, progress: Progress) -> dict[str, Any]:
@@ -40,8 +45,13 @@ def prune(workspace: Workspace, age: float, archive: Path, progress: Progress) -
     workspace.writer.signing_key("lift")
     reader.ledger.drop_all_but_orders(range(0))  # a role that may not finds out now
     _prepare(archive)
+    packages, kept = {}, []
     for seal in seals:
-        _store(workspace, seal, package_file(archive, seal.session), progress)
+        try:
+            packages[seal.id] = _store(workspace, seal, archive, progress)
+        except _Damaged as damage:  # it cannot be mended, and must not end retention for good
+            kept.append({"session": seal.session, "problem": str(damage)})
+    seals = [seal for seal in seals if seal.id in packages]
     with workspace.writer.appending("lift") as pen:
         for seal in (seal for seal in seals if seal.session not in pruned_sessions(reader)):
             span = {"first": seal.seq - seal.payload["count"], "last": seal.seq}
@@ -61,11 +71,11 @@ def prune(workspace: Workspace, age: float, archive: Path, progress: Progress) -
         {
             "session": seal.session,
             "records": seal.payload["count"] + 1,
-            "package": str(package_file(archive, seal.session)),
+            "package": str(packages[seal.id]),
         }
         for seal in seals
     ]
-    return {"pruned": pruned, "archive": str(archive)}
+    return {"pruned": pruned, "kept": kept, "archive": str(archive)}
 
 
 def check_archive(
@@ -76,7 +86,7 @@ def check_archive(
     for session, order in pruned.items():
         if problem := _problem_with(
             workspace,
-            package_file(archive, session),
+            _package_file(archive, session, order.payload["seal"]),
             order.payload["seal"],
             progress,
             outcome["unproven"],
@@ -90,8 +100,14 @@ def check_archive(
     outcome["unproven"] = [each for each in outcome["unproven"] if "--archive" not in each]
 
 
-def package_file(archive: Path, session: str) -> Path:
-    return archive / f"{Path(session).name}.cbor"
+def _package_file(archive: Path, session: str, seal_id: str) -> Path:
+    second = _second_package_file(archive, session, seal_id)
+    return second if second.exists() else archive / f"{Path(session).name}.cbor"
+
+
+def _second_package_file(archive: Path, session: str, seal_id: str) -> Path:
+    """For a session that was archived, and then reopened by a rollback and sealed again."""
+    return archive / Path(f"{session}.{seal_id}.cbor").name
 
 
 def _has_rows(workspace: Workspace, seal: Record) -> bool:
@@ -111,26 +127,31 @@ def _prepare(archive: Path) -> None:
         ) from None
 
 
-def _store(workspace: Workspace, seal: Record, path: Path, progress: Progress) -> None:
+def _store(workspace: Workspace, seal: Record, archive: Path, progress: Progress) -> Path:
     def counted() -> Iterator[bytes]:
         for number, data in enumerate(package_records(workspace, seal)):
             if not number % _ROWS_AT_ONCE:
                 progress(f"{seal.session}: exported", number)
             yield data
 
+    path = _package_file(archive, seal.session, seal.id)
+    is_whole_in_ledger = seal.session not in pruned_sessions(workspace.reader)
     try:
-        if not path.exists() and seal.session not in pruned_sessions(workspace.reader):
-            with new_file(path, overwrite=False) as file:
-                file.writelines(counted())
-                file.flush()
-                # Before it takes its name, as the archive is to hold nothing but good packages.
-                problem = _problem_with(workspace, Path(file.name), seal.id, progress)
-                if problem:
-                    raise InvalidInput(f"the session {seal.session} does not verify: {problem}")
-        elif problem := _problem_with(workspace, path, seal.id, progress):
-            raise InvalidInput(problem)
+        if path.exists() or not is_whole_in_ledger:
+            if (problem := _problem_with(workspace, path, seal.id, progress)) is None:
+                return path
+            if not is_whole_in_ledger or _OTHER_SEAL not in problem:
+                raise InvalidInput(problem)
+            path = _second_package_file(archive, seal.session, seal.id)
+        with new_file(path, overwrite=False) as file:
+            file.writelines(counted())
+            file.flush()
+            # Before it takes its name, as the archive is to hold nothing but good packages.
+            if problem := _problem_with(workspace, Path(file.name), seal.id, progress):
+                raise _Damaged(problem.removeprefix(f"in {file.name}, "))
     except InvalidInput as error:
         raise InvalidInput(f"{error}. Nothing was pruned") from None
+    return path
 
 
 def _problem_with(
@@ -155,4 +176,4 @@ def _problem_with(
             if line.startswith("all that ran") and ("lacks" in line or "counted" in line)
         ]
     is_same = outcome.get("timeline") and outcome["timeline"][-1]["id"] == seal_id
-    return None if is_same else f"{path} does not end with the ledger's seal {seal_id}"
+    return None if is_same else f"{path} {_OTHER_SEAL} {seal_id}"

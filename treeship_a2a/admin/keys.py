@@ -10,8 +10,8 @@ from treeship_a2a.core.ed25519 import format_public_key, key_id, parse_public_ke
 from treeship_a2a.core.keys import RIGHTS, Key, Keyring
 from treeship_a2a.core.records import KEY, MAX_DIGESTS
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
-from treeship_a2a.files import sync_directory
-from treeship_a2a.ledger.workspace import create_key, successor_file
+from treeship_a2a.files import sync_directory, write_atomically
+from treeship_a2a.ledger.workspace import create_key, enrolment_file, successor_file
 from treeship_a2a.ledger.writer import Pen
 
 ROLES = {
@@ -105,6 +105,9 @@ def rotate_key(workspace: Workspace) -> tuple[Key, Key]:
                 new.public, old.name, _in_order(old.rights), operator_name(None), replaces=old.id
             )
             _retire(workspace, pen, old)
+        orders = workspace.reader.book.orders.copy().values()
+        records = b"".join(order.encode() for order in orders if order.kind == KEY)
+        write_atomically(enrolment_file(location), records)
         successor.replace(location.key_file)
         sync_directory(location.key_file.parent)
     except OSError as error:

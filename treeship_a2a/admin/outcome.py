@@ -40,8 +40,8 @@ def outcome_of(subject: str, audit: Audit, fault: Fault | None) -> Outcome:
             NO_GAP,
             "each refusal under a ledger halt cites one that covered it, as its gate knew then",
         ]
-        if audit.activity.tasks:
-            tasks = count(audit.activity.tasks, "logged task")
+        if checked_tasks := audit.activity.tasks - audit.activity.unchecked:
+            tasks = count(checked_tasks, "logged task")
             outcome["proven"].append(
                 f"no gate started any of {tasks} under a halt that it had applied"
             )

@@ -133,7 +133,13 @@ def prune(invocation: Invocation, older_than: str, archive: Path) -> None:
         f"  {each['package']}  {count(each['records'], 'record')}" for each in result["pruned"]
     ]
     none = "no session was sealed that long ago and is left to prune: see `session list`"
-    invocation.report(result, [f"pruned {count(len(lines), 'session')}" if lines else none, *lines])
+    kept = [
+        f"kept {each['session']}, which does not verify: {each['problem']}"
+        for each in result["kept"]
+    ]
+    head = f"pruned {count(len(lines), 'session')}" if lines or kept else none
+    invocation.report(result, [*kept, head, *lines])
+    sys.exit(FAILED if kept else 0)
 
 
 @click.command()

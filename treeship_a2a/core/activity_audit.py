@@ -23,7 +23,7 @@ _KINDS_COUNTED, _HALTS_COUNTED = 10_000, 100
 class ActivityAudit:
     def __init__(self, book: OrderBook) -> None:
         self._book = book
-        self.tasks = self._unchecked = 0
+        self.tasks = self.unchecked = 0
         #: Where each order took effect, and which orders a gate can name as its last.
         self._positions: dict[str, int] = {}
         self._chained: set[str] = set()
@@ -68,7 +68,7 @@ class ActivityAudit:
             if group.applied in self._chained:
                 self._check(group, batch, self._positions[group.applied])
             else:
-                self._unchecked += group.size
+                self.unchecked += group.size
 
     def _check(self, group: Group, batch: Batch, applied: int) -> None:
         for entry, halt in _covered(group, self._standing_at(applied)):
@@ -122,8 +122,8 @@ class ActivityAudit:
         log |= {"signed_off": batch.is_last, "until": record.timestamp}
 
     def caveats(self) -> Iterator[str]:
-        if self._unchecked:
-            tasks = count(self._unchecked, "task")
+        if self.unchecked:
+            tasks = count(self.unchecked, "task")
             yield f"that {tasks} passed no halt: the last order that their gate knew is not here"
         logs = [(log, gaps) for log in self._logs.values() if (gaps := [*_gaps_in(log)])]
         for log, gaps in logs[:_GATES_NAMED]:

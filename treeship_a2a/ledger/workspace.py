@@ -98,6 +98,11 @@ def successor_file(location: Location) -> Path:
     return location.key_file.with_name(location.key_file.name + ".next")
 
 
+def enrolment_file(location: Location) -> Path:
+    """The key records up to a rotation, without which an older backup would not know the key."""
+    return location.key_file.with_name(location.key_file.name + ".enrolment")
+
+
 class KeyFile:
     """The private key of a location, read anew on each `load`."""
 

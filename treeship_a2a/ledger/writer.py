@@ -28,16 +28,17 @@ from treeship_a2a.core.records import (
     Record,
     decode_record,
     encode_body,
+    read_records,
     record_id,
     sign_body,
     with_credentials,
 )
 from treeship_a2a.core.state import UNCHAINED
 from treeship_a2a.core.text import format_time, to_base64url, without_empty
-from treeship_a2a.errors import Halted, NoRight, OutcomeUnknown, WorkspaceError
+from treeship_a2a.errors import Halted, InvalidRecord, NoRight, OutcomeUnknown, WorkspaceError
 from treeship_a2a.ledger.base import WRITE_PATIENCE, Query, Row, searchable_columns
 from treeship_a2a.ledger.reader import REUSE_WINDOW, Reader
-from treeship_a2a.ledger.workspace import KeyFile, successor_file
+from treeship_a2a.ledger.workspace import KeyFile, enrolment_file, successor_file
 
 #: Seconds of signing after which a batch commits, so that an order never waits long for the lock.
 _LOCK_HOLD = 0.05
@@ -150,10 +151,21 @@ class Writer:
         keys = self.reader.keyring.keys
         if self._key is None or not _is_active(keys.get(self._key.id)):
             self._key = self.key_file.load()
+            if self._key.id not in keys and self.reader.follower.tip is not START:
+                self._recall_enrolment()
             successor = successor_file(self.reader.location)
             if not _is_active(keys.get(self._key.id)) and successor.exists():
                 self._key = self.key_file.load(successor)
         return self._key, keys.get(self._key.id)
+
+    def _recall_enrolment(self) -> None:
+        """Show the book what a rollback may have lost. The next write puts it back."""
+        reader = self.reader
+        with suppress(OSError, InvalidRecord), enrolment_file(reader.location).open("rb") as file:
+            for record in map(decode_record, read_records(file)):
+                with reader.lock, suppress(InvalidRecord):
+                    if record.kind == KEY:
+                        reader.book.accept(record)
 
     def workspace_can_lift(self, enrolled: Key | None) -> bool:
         """Whether the key in use can lift, or an unlocked one left in the workspace can."""
