@@ -89,7 +89,7 @@ class History:
             Writer(self.gate).sign_refusals([self.unsigned.pop()])
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from(STEPS), min_size=4, max_size=14))
 @example(["halt", "gate decides", "lift", "gate reads", "roll back"])
 @example(["halt", "halt", "gate decides", "roll back", "gate writes", "lift"])

@@ -62,6 +62,8 @@ def test_eight_processes_refusing_at_once_give_one_gapless_chain(any_workspace):
     any_workspace.halt(CRAWLER)
     source = """
         from support.ledgers import Gate, refuse
+        from treeship_a2a.gate import recorder
+        recorder._PATIENCE = 60  # or a stalled machine would hand out no receipts
         gate = Gate()
         go()
         print(*(e.receipt_id for _ in range(20) for e in refuse("agent://crawler", 10, gate)))
@@ -155,7 +157,8 @@ def test_a_worker_forked_after_first_use_is_right_once_its_parent_has_gone(any_w
     assert audit(any_workspace)["ok"]
 
 
-def test_a_flood_past_the_budget_is_refused_and_summarised(workspace):
+def test_a_flood_past_the_budget_is_refused_and_summarised(workspace, monkeypatch):
+    monkeypatch.setattr("treeship_a2a.gate.recorder._PATIENCE", 60)  # only the budget is to bite
     workspace.halt("*")
     gate = Gate()
     errors = [error for _ in range(21) for error in refuse(CRAWLER, 500, gate)]

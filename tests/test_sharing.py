@@ -42,7 +42,7 @@ def shared(function):
 @shared
 async def an_aiosqlite_connection(effects, _tally, stack):
     connection = await aiosqlite.connect(effects / "db")
-    stack.callback(connection.stop)
+    stack.callback(lambda: asyncio.run(connection.close()))
     await connection.create_function("mark", 1, lambda name: mark(effects / name))
 
     async def use(name):
