@@ -232,10 +232,14 @@ def test_a_rollback_past_a_rotation_locks_nobody_out(workspace, cli, tmp_path):
 def test_a_backup_from_before_a_rotation_locks_nobody_out(workspace, cli, tmp_path, rotations):
     copy = back_up(workspace, tmp_path / "copy")
     old_key = shutil.copy(workspace.location.key_file, tmp_path / "old.pem")
+    public = cli.json("keys", "new", "--out", tmp_path / "bob.pem")["public_key"]
+    cli("keys", "add", public, "--name", "bob", "--role", "operator")
     for _ in range(rotations):
         cli("keys", "rotate")
+    cli("keys", "retire", "bob")
     overwrite_ledger(workspace, copy)
     cli("halt", CRAWLER)
+    cli("lift", CRAWLER, "--key-file", tmp_path / "bob.pem", code=1)
     assert refuse(CRAWLER)[0].receipt
     assert "retired" in cli("lift", CRAWLER, "--key-file", old_key, code=1).stderr
     assert "records were lost" in cli("verify", code=1).stdout

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio.from_thread
@@ -222,18 +222,86 @@ def test_a_job_in_a_stream_to_the_apps_worker_is_named(workspace, serve, effects
         assert halt(workspace, name)["confirmed"]
 
 
-def test_a_streams_worker_that_others_use_outlives_its_starter(workspace, serve, effects, stack):
+@pytest.fixture(params=["stream", "queue"])
+def channel(request, stack):
+    """Its `put` and its `get`."""
     send, receive = map(stack.enter_context, anyio.create_memory_object_stream(5))
+    queue = asyncio.Queue(5)
+    return (send.send, receive.receive) if request.param == "stream" else (queue.put, queue.get)
+
+
+async def from_a_thread(put, item):
+    loop = asyncio.get_running_loop()
+    await asyncio.to_thread(lambda: asyncio.run_coroutine_threadsafe(put(item), loop).result())
+
+
+each_way_to_put = pytest.mark.parametrize(
+    "hand_over",
+    [
+        lambda put, item: put(item),
+        lambda put, item: asyncio.wait_for(put(item), 60),
+        lambda put, item: anyio.to_thread.run_sync(lambda: anyio.from_thread.run(put, item)),
+        from_a_thread,
+    ],
+    ids=["directly", "with a timeout", "from anyio's thread", "from a thread"],
+)
+
+
+@each_way_to_put
+def test_a_job_is_named_however_it_was_put(workspace, serve, effects, channel, hand_over):
+    put, get = channel
+
+    async def worker():
+        name = await get()
+        while True:
+            mark(effects / name)
+            await asyncio.sleep(0.02)
+
+    @asynccontextmanager
+    async def lifespan(_app):
+        working = asyncio.create_task(worker())
+        yield
+        working.cancel()
+
+    app = app_doing(effects, lambda name: hand_over(put, name))
+    app.router.lifespan_context = lifespan
+    post(serve(app), "do ann", as_user("ann"))
+    assert_grows(effects / "ann")
+    assert kinds_in(halt(workspace, "ann", timeout=0.7)) == ["queued job"]
+
+
+def test_handing_back_a_slot_shares_nobodys_work(workspace, effects, begin, channel):
+    put, get = channel
+    kept = []
+
+    async def with_a_slot(name):
+        await put(await get())
+        await async_steps(name)
+
+    async def work(name):
+        if name == "ann":
+            await put("slot")
+        kept.append(asyncio.create_task(with_a_slot(name)))
+
+    begin(work)
+    assert_only_ann_is_stopped(workspace, effects)
+
+
+@each_way_to_put
+def test_a_worker_that_others_use_outlives_its_starter(
+    workspace, serve, effects, channel, hand_over
+):
+    put, get = channel
     workers = []
 
     async def worker():
-        async for name in receive:
-            mark(effects / name)
+        while True:
+            mark(effects / await get())
 
     async def work(name):
         workers[:] = workers or [asyncio.create_task(worker())]
         while True:
-            await send.send(name)
+            await hand_over(put, name)
             await asyncio.sleep(0.02)
 
     url = serve(app_doing(effects, work))
@@ -308,16 +376,25 @@ def test_a_managers_other_objects(workspace, serve, effects, stack):
 
     async def work(name):
         shared.latest = name
-        result = pool.apply_async(len, [shared.latest])
-        if name == "answered":
-            result.get()
+        with suppress(ValueError):
+            {**unanswered, **answered}[shared.latest]()
 
+    unanswered = {
+        "ann": lambda: pool.apply_async(int),
+        "bob": lambda: pool.imap(int, "12"),
+    }
+    answered = {
+        "got": lambda: pool.apply_async(int).get(),
+        "failed": lambda: pool.apply_async(int, "x").get(),
+        "waited": lambda: pool.map_async(int, "12").wait(),
+        "iterated": lambda: [*pool.imap(int, "12")],
+    }
     url = serve(app_doing(effects, work))
-    for name in ("ann", "answered"):
+    for name in unanswered | answered:
         post(url, f"do {name}", as_user(name))
         assert shared.latest == name
-    assert kinds_in(halt(workspace, "ann", timeout=0.7)) == ["delegated task"]
-    assert halt(workspace, "answered", 2)["confirmed"]
+        left = kinds_in(halt(workspace, name, timeout=0.7 if name in unanswered else 12))
+        assert left == (["delegated task"] if name in unanswered else [])
 
 
 def test_a_tasks_context_variables_can_be_copied(serve, effects):

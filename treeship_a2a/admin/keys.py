@@ -8,7 +8,7 @@ from treeship_a2a.admin.terms import checked_text, operator_name
 from treeship_a2a.admin.workspace import Workspace
 from treeship_a2a.core.ed25519 import format_public_key, key_id, parse_public_key
 from treeship_a2a.core.keys import RIGHTS, Key, Keyring
-from treeship_a2a.core.records import KEY, MAX_DIGESTS
+from treeship_a2a.core.records import KEY, MAX_DIGESTS, decode_record
 from treeship_a2a.errors import InvalidInput, OrderRejected, WorkspaceError
 from treeship_a2a.files import sync_directory, write_atomically
 from treeship_a2a.ledger.workspace import create_key, enrolment_file, successor_file
@@ -105,14 +105,24 @@ def rotate_key(workspace: Workspace) -> tuple[Key, Key]:
                 new.public, old.name, _in_order(old.rights), operator_name(None), replaces=old.id
             )
             _retire(workspace, pen, old)
-        orders = workspace.reader.book.orders.copy().values()
-        records = b"".join(order.encode() for order in orders if order.kind == KEY)
-        write_atomically(enrolment_file(location), records)
+        write_atomically(enrolment_file(location), _enrolment_of(workspace, new.id))
         successor.replace(location.key_file)
         sync_directory(location.key_file.parent)
     except OSError as error:
         raise WorkspaceError(f"the new key cannot be stored: {error}") from None
     return keyring.keys[old.id], keyring.keys[new.id]
+
+
+def _enrolment_of(workspace: Workspace, kid: str) -> bytes:
+    """The grants that lead to a key, and their signers' retirements. Other keys may yet change."""
+    credentials = map(decode_record, workspace.reader.keyring.credentials(kid))
+    signers = {grant.id: grant.kid for grant in credentials}
+    return b"".join(
+        order.encode()
+        for order in workspace.reader.book.orders.copy().values()
+        if order.kind == KEY
+        and (order.id in signers or order.payload.get("key_id") in signers.values())
+    )
 
 
 def _retire(workspace: Workspace, pen: Pen, key: Key) -> None:

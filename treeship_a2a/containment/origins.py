@@ -23,6 +23,7 @@ import anyio
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ASYNCIO = os.path.dirname(asyncio.__file__) + os.sep
+_ANYIO = os.path.dirname(anyio.__file__) + os.sep
 _NOT_THE_APP = (sysconfig.get_path("stdlib") + os.sep, _OURS, "<frozen")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _OUR_NAMES = ("HaltMiddleware", "guard_executor", "treeship_a2a")
@@ -79,11 +80,22 @@ def is_started_by_app(started: object = None) -> bool:
         code = frame.f_code
         if is_app_file(code.co_filename):
             return True
-        if not code.co_filename.startswith((_OURS, _ASYNCIO)):
-            arguments = code.co_varnames[: code.co_argcount] if started else ()
-            if not any(frame.f_locals.get(name) is started for name in arguments):
-                return False
+        if not code.co_filename.startswith((_OURS, _ASYNCIO)) and not _is_given(frame, started):
+            return False
     return False
+
+
+def does_nothing_but_call(called: object) -> bool:
+    """Whether this asyncio task was made for the one call, as by `wait_for` or from a thread."""
+    return all(
+        frame.f_code.co_filename.startswith((_OURS, _ASYNCIO, _ANYIO)) or _is_given(frame, called)
+        for frame in frames_of_work(sys._getframe(1))
+    )
+
+
+def _is_given(frame: FrameType, argument: object) -> bool:
+    names = frame.f_code.co_varnames[: frame.f_code.co_argcount] if argument else ()
+    return any(frame.f_locals.get(name) is argument for name in names)
 
 
 def is_called_by_app() -> bool:

@@ -274,9 +274,13 @@ def current_hold() -> Hold | None:
 
 
 def is_used_by_app(channel: object) -> bool:
-    """Whether the app's own code is calling this queue or pipe, directly or through a pool."""
+    """Whether the app's own code is calling this queue or pipe, itself or by a pool or a task."""
     hold = current_hold()
-    return hold is not None and (hold.receiver == id(channel) or origins.is_started_by_app(channel))
+    return hold is not None and (
+        hold.receiver == id(channel)
+        or origins.is_started_by_app(channel)
+        or (running_task() is not None and origins.does_nothing_but_call(channel))
+    )
 
 
 def hold_in(task: "asyncio.Task[Any]") -> Hold | None:

@@ -3,6 +3,7 @@
 Nothing can be seen of that process, so a job counts until the task has received an answer.
 """
 
+import sys
 from contextlib import suppress
 from multiprocessing import connection, managers, queues
 from typing import Any
@@ -12,9 +13,9 @@ from treeship_a2a.containment.fence import pass_fence
 from treeship_a2a.containment.owner import Dispatch, Owner, current_hold, is_used_by_app
 from treeship_a2a.patching import patch
 
-_POOL_CALLS = ("apply_async", "map_async", "starmap_async")
-#: A method of a manager's queue, of its pool, and of that pool's result.
-_SIGNS_OF_JOBS = ("qsize", "apply_async", "successful")
+_POOL_CALLS = ("apply_async", "map_async", "starmap_async", "imap", "imap_unordered")
+#: Where the result of a manager's pool keeps its hold.
+_JOB = "_treeship_a2a_job"
 #: The queues and pipes that a task has made, which lead to its own processes.
 _makers: WeakKeyDictionary[Any, "ref[Owner]"] = WeakKeyDictionary()
 
@@ -39,22 +40,47 @@ def install() -> None:
 
 
 def _following_manager(call: Any) -> Any:
-    wrapped = dict.fromkeys(("put", "put_nowait", *_POOL_CALLS), _noting_job(call))
-    wrapped |= dict.fromkeys(("get", "get_nowait", "join"), _noting_answer(call))
+    of_queue = dict.fromkeys(("put", "put_nowait"), _noting_job(call))
+    of_queue |= dict.fromkeys(("get", "get_nowait", "join"), _noting_answer(call))
+    of_pool, of_result = dict.fromkeys(_POOL_CALLS, _noting_pool_job(call)), _noting_result(call)
 
     def following(proxy: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
         # Asked of its type, as a Namespace would put the question to its manager.
-        carries_jobs = any(hasattr(type(proxy), name) for name in _SIGNS_OF_JOBS)
-        chosen = wrapped.get(method, call) if carries_jobs else call
+        wrapped = of_queue if hasattr(type(proxy), "qsize") else of_pool
+        chosen = of_result if _JOB in vars(proxy) else wrapped.get(method, call)
         return chosen(proxy, method, *arguments, **keywords)
 
     return following
 
 
+def _noting_pool_job(submit: Any) -> Any:
+    def noting(pool: Any, *arguments: Any, **keywords: Any) -> Any:
+        owner = pass_fence()
+        result = submit(pool, *arguments, **keywords)
+        if owner and isinstance(result, managers.BaseProxy):
+            vars(result)[_JOB] = Dispatch(owner, "a job that it gave to a manager's pool")
+        return result
+
+    return noting
+
+
+def _noting_result(call: Any) -> Any:
+    def noting(result: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return call(result, *arguments, **keywords)
+        finally:
+            with suppress(OSError, EOFError):  # the manager has gone
+                is_exhausted = isinstance(sys.exception(), StopIteration)
+                if is_exhausted or (hasattr(type(result), "ready") and call(result, "ready")):
+                    vars(result)[_JOB].drop()
+
+    return noting
+
+
 def _noting_maker(make: Any) -> Any:
     def noting(channel: Any, *arguments: Any, **keywords: Any) -> None:
         make(channel, *arguments, **keywords)
-        if (hold := current_hold()) and not hasattr(type(channel), "apply_async"):
+        if hold := current_hold():
             with suppress(TypeError):  # a manager's proxy of a list or a dict
                 _makers[channel] = ref(hold.owner)
 

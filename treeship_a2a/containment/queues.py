@@ -25,6 +25,7 @@ from treeship_a2a.containment.owner import (
     Owner,
     current_hold,
     holding,
+    is_used_by_app,
 )
 from treeship_a2a.patching import patch
 
@@ -58,7 +59,7 @@ def install() -> None:
 
 def _noting_reader(get: Any) -> Any:
     def noting(source: Any, block: bool = True, timeout: float | None = None) -> Any:
-        _note_borrower(source)
+        note_borrower(source)
         if block and (hold := current_hold()):
             note_reader(source)
             # A thread may be a worker that later tasks will need, and is left to wait.
@@ -119,13 +120,13 @@ def _noting_async_reader(get: Any) -> Any:
 
 def _noting_borrower(get: Any) -> Any:
     def noting(source: Any) -> Any:
-        _note_borrower(source)
+        note_borrower(source)
         return get(source)
 
     return noting
 
 
-def _note_borrower(source: Any) -> None:
+def note_borrower(source: Any) -> None:
     note_return(source)
     if hold := holding.get():
         _users_of(source).borrowers.add(hold.owner)
@@ -153,20 +154,21 @@ def note_reader(source: Any, *, is_apps: bool = False) -> None:
             _claim(feeder, reader)
 
 
-def note_writer(target: Any) -> None:
+def note_writer(target: Any, *, is_apps: bool = False) -> None:
     writer = current_hold()
     if writer is None:
         return
-    if writer.is_given_work and not writer.is_claimed:
+    if is_feeder := writer.is_given_work and not writer.is_claimed:
         with _lock():
             (users := _users_of(target)).feeders.add(writer)
             for reader in users.readers:
                 _claim(writer, reader)
     # One that reads it too is handing back what it borrowed.
-    elif (
+    if (
         (users := vars(target).get(_USERS))
         and users.workers
         and writer.owner not in users.borrowers
+        and (is_apps or not is_feeder or is_used_by_app(target))
     ):
         with _lock():
             for worker in users.workers:

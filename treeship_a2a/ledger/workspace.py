@@ -99,7 +99,7 @@ def successor_file(location: Location) -> Path:
 
 
 def enrolment_file(location: Location) -> Path:
-    """The key records up to a rotation, without which an older backup would not know the key."""
+    """The records that enrol a rotated key, which an older backup of the ledger lacks."""
     return location.key_file.with_name(location.key_file.name + ".enrolment")
 
 
