@@ -372,12 +372,10 @@ def test_a_route_class_that_never_solves_dependencies(workspace, serve, effects)
 
 
 def test_an_apps_own_task_factory(workspace, serve, effects, cli):
-    asyncio.set_event_loop_policy(None)  # an older uvicorn leaves the policy of uvloop behind
-
     @asynccontextmanager
     async def lifespan(_app):
         running = asyncio.get_running_loop()
-        running.set_task_factory(lambda loop, coroutine: asyncio.Task(coroutine, loop=loop))
+        running.set_task_factory(lambda loop, work, **more: asyncio.Task(work, loop=loop, **more))
         yield
 
     routes = make_routes(make_handler(effects))
