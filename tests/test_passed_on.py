@@ -1,16 +1,14 @@
 """Work that a task passes on by an unusual way is still stopped, or named."""
 
 import _thread
-import ast
 import asyncio
 import contextvars
 import copy
-import gc
 import multiprocessing
 import os
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import InterpreterPoolExecutor, ProcessPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -63,8 +61,12 @@ def assert_only_ann_is_stopped(workspace, effects):
         lambda name: asyncio.Task(async_steps(name)),
         lambda name: contextvars.Context().run(asyncio.create_task, async_steps(name)),
         lambda name: _thread.start_new_thread(steps, (name,)),
+        lambda name: asyncio.create_task(async_steps(name), eager_start=True),
+        lambda name: threading.Thread(
+            target=steps, args=[name], context=contextvars.Context()
+        ).start(),
     ],
-    ids=["Task", "empty context", "_thread"],
+    ids=["Task", "empty context", "_thread", "eager", "thread with a context"],
 )
 def test_what_is_started_below_the_usual_calls(workspace, effects, begin, launch):
     kept = []
@@ -326,6 +328,24 @@ def test_a_group_calls_its_function_at_once(serve, effects):
     assert all((effects / name).exists() for name in "abc")
 
 
+def test_a_job_in_another_interpreter_runs_and_is_named(workspace, serve, effects, stack):
+    pool = stack.enter_context(InterpreterPoolExecutor(1))
+    os.mkfifo(pipe := effects / "pipe")
+
+    async def work(name):
+        assert await asyncio.wrap_future(pool.submit(len, name)) == 3
+        mark(effects / name)
+        pool.submit(os.open, str(pipe), os.O_RDONLY)
+
+    post(serve(app_doing(effects, work)), "do ann", as_user("ann"))
+    assert (effects / "ann").exists()
+    survivors = kinds_in(halt(workspace, "ann", timeout=0.7))
+    pipe.write_bytes(b"")
+    assert survivors == ["pool job"]
+    workspace.lift("agent://ann")
+    assert halt(workspace, "ann")["confirmed"]
+
+
 def leave_a_thread(name):
     threading.Thread(target=steps, args=[name], daemon=True).start()
 
@@ -407,22 +427,15 @@ def test_a_tasks_context_variables_can_be_copied(serve, effects):
     eventually((effects / "ann").exists, 2)
 
 
-def test_cleanup_is_recognised_while_other_code_is_being_parsed():
-    """In Python 3.11, two uses of `ast.parse` that overlap make one of them fail."""
-
-    def parse(*_, depth=20):
-        return parse(depth=depth - 1) if depth else ast.parse("x")
-
-    seen, thresholds = [], gc.get_threshold()
-    gc.callbacks.append(parse)
-    gc.set_threshold(50)
+def test_a_finally_block_is_recognised_by_its_source():
+    seen = []
     try:
         seen.append(is_in_finally(sys._getframe()))
     finally:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.remove(parse)
-        ast.parse("""
+        seen.append(
+            not """
 "a line at the margin"
-""")
+"""
+        )
         seen.append(is_in_finally(sys._getframe()))
-    assert [*seen, is_in_finally(sys._getframe())] == [False, True, False]
+    assert [*seen, is_in_finally(sys._getframe())] == [False, False, True, False]

@@ -1,8 +1,11 @@
 """Pruning moves old refusals and activity to an archive, and loses nothing."""
 
+import subprocess
+import sys
+
 import pytest
 from support.clients import as_user, outcome
-from support.commands import eventually, python
+from support.commands import environment, eventually, python
 from support.ledgers import audit, back_up, overwrite_ledger, records, refusals, refuse, sql
 
 from treeship_a2a import Workspace
@@ -150,3 +153,16 @@ def test_the_room_is_used_again(workspace, cli, tmp_path):
         sizes += sql(workspace, "PRAGMA page_count")[0]
         prune(cli, tmp_path / "archive")
     assert sizes[-1] < 1.1 * sizes[0]
+
+
+def test_a_script_that_prunes_runs_only_once(workspace, cli, tmp_path):
+    """Workers that are not forked would each run it again."""
+    workspace.halt(CRAWLER)
+    fill(workspace, cli, sessions=1, times=5000)
+    (script := tmp_path / "retention.py").write_text(
+        "from treeship_a2a import Workspace\n"
+        "print('begun', flush=True)\n"
+        "print(len(Workspace().prune('0s', 'archive')['pruned']))\n"
+    )
+    said = subprocess.check_output([sys.executable, script], env=environment())
+    assert said.split() == [b"begun", b"1"]

@@ -23,7 +23,7 @@ def stamp_of(path: str, *, counts_dead_links: bool = False) -> Stamp | None:
     """What changes when a file or directory does; None when there is none."""
     try:
         status = os.stat(path, follow_symlinks=not counts_dead_links)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     if stat.S_ISLNK(status.st_mode):
         with suppress(OSError):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+lazy from socket import gethostname
 
 from treeship_a2a.errors import InvalidInput
 from treeship_a2a.files import stamp_of
@@ -129,8 +130,6 @@ def staleness_bound() -> float:
 
 
 def host_name() -> str:
-    from socket import gethostname  # slow to import for the hook
-
     return os.environ.get("TREESHIP_A2A_HOST") or gethostname()
 
 
@@ -140,8 +139,6 @@ def process_space() -> str:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"
     except OSError:  # not Linux, so no containers to tell apart
-        from socket import gethostname
-
         return gethostname()
 
 

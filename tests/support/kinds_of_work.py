@@ -74,7 +74,7 @@ def async_client():
 
 
 def process_pool():
-    return ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(2)
 
 
 def forked_pool():

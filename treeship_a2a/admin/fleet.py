@@ -4,11 +4,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
+lazy import psutil
+
 from treeship_a2a.core.actors import caller_key
 from treeship_a2a.core.reports import GONE_AFTER, HEARTBEAT, LIVE_FOR, decode_report
 from treeship_a2a.errors import InvalidInput, InvalidRecord, WorkspaceError
 from treeship_a2a.ledger.reader import Reader
 from treeship_a2a.settings import host_name, process_space
+lazy from treeship_a2a.containment.processes import by_family
 
 Report = dict[str, Any]
 
@@ -115,8 +118,6 @@ def _note_deaths(reader: Reader, reports: list[Report]) -> None:
         has_left = gate["leaving"] and gate["verified"] and gate["age"] > GONE_AFTER
         gate["dead"] = _is_dead(gate["pid"]) if is_here else has_left
     if dead := [gate for gate in reports if gate["dead"]]:
-        from treeship_a2a.containment.processes import by_family  # slow to import
-
         left = by_family()
         for gate in dead:
             gate["running"], gate["tasks"] = 0, {}
@@ -128,8 +129,6 @@ def _note_deaths(reader: Reader, reports: list[Report]) -> None:
 
 
 def _is_dead(pid: int) -> bool:
-    import psutil
-
     with suppress(psutil.Error, OverflowError):
         return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return False

@@ -102,7 +102,7 @@ def operator_name(given: str | None) -> str:
     """Who is giving an order: `given`, else the OS user."""
     try:
         return checked_text("operator's name", given) or clip(getpass.getuser(), MAX_TEXT_LENGTH)
-    except (KeyError, OSError):  # a container's user may have no name
+    except KeyError, OSError:  # a container's user may have no name
         return "unknown"
 
 

@@ -88,5 +88,5 @@ class Tokens:
 def _read(file: Path) -> Token | None:
     try:
         return Token(**json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return None

@@ -10,6 +10,8 @@ from concurrent import futures
 from contextlib import ExitStack, suppress
 from io import BytesIO
 from typing import BinaryIO
+lazy from multiprocessing import get_context
+lazy from multiprocessing.context import BaseContext
 
 from treeship_a2a.admin.outcome import NO_GAP, Outcome, bare_outcome, outcome_of
 from treeship_a2a.admin.sessions import pruned_sessions
@@ -179,7 +181,7 @@ def _examine_in_parallel(
                     continue
                 if pool is None:
                     # Windows allows 61. Workers make no cycles, so collecting is wasted.
-                    pool = futures.ProcessPoolExecutor(min(cores, 61), initializer=gc.disable)
+                    pool = futures.ProcessPoolExecutor(min(cores, 61), _forking(), gc.disable)
                     stack.callback(pool.shutdown, cancel_futures=True)
                 pending.append(pool.submit(examine, batch, keys, every_signature))
                 if len(pending) > 2 * cores:
@@ -188,6 +190,11 @@ def _examine_in_parallel(
             yield from (future.result() for future in pending)
             raise
         yield from (future.result() for future in pending)
+
+
+def _forking() -> BaseContext:
+    """Workers that are started in another way would each run the caller's script again."""
+    return get_context("fork" if sys.platform == "linux" else None)
 
 
 def _batches(records: Iterable[bytes]) -> Iterator[list[bytes]]:

@@ -108,7 +108,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str
         max(len(each) for each in column if len(each) <= _WIDEST_COLUMN)
         for column in zip(*lines, strict=True)
     ]
-    return [indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return [
+        indent + "  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines
+    ]
 
 
 def fields(**values: object) -> list[str]:

@@ -1,10 +1,12 @@
 """`console` and `tokens`."""
 
 import click
+lazy import uvicorn
 
 from treeship_a2a.admin.tokens import TOKEN_RIGHTS, Tokens
 from treeship_a2a.cli.common import Invocation, fields, invoked, shared_options, table
 from treeship_a2a.cli.serving import listen
+lazy from treeship_a2a.console import create_app
 
 
 @click.command()
@@ -13,10 +15,6 @@ from treeship_a2a.cli.serving import listen
 @invoked
 def console(invocation: Invocation, host: str, port: int) -> None:
     """Serve the incident console and its API. The first start prints a way in."""
-    import uvicorn
-
-    from treeship_a2a.console import create_app
-
     workspace = invocation.open(signing=True)
     listener, url = listen(host, port)
     known = Tokens(workspace.path)

@@ -15,6 +15,8 @@ from treeship_a2a.errors import Halted, TreeshipError
 from treeship_a2a.gate.once import SingleCheck, explain
 from treeship_a2a.integrations.hook import run_hook
 from treeship_a2a.settings import is_strict, own_actor
+lazy from treeship_a2a.admin.drill import drill_agent, drill_hook
+lazy from treeship_a2a.integrations import hook_install
 
 _HOSTS = ("claude-code", "codex")
 _HOOK_OPTIONS = ("actor", "workspace", "key_file")
@@ -84,8 +86,6 @@ def hook(context: click.Context, /, **_: object) -> None:
 @invoked
 def install(invocation: Invocation, host: str, actor: str | None, project: Path | None) -> None:
     """Add the hook, for every tool, to a host's settings."""
-    from treeship_a2a.integrations import hook_install
-
     target = hook_install.HOSTS[host]
     actor, file = parse_exemption(actor or target.actor), target.settings_file(project)
     command = hook_install.hook_command(target, invocation.open().location, actor)
@@ -109,8 +109,6 @@ def install(invocation: Invocation, host: str, actor: str | None, project: Path 
 @invoked
 def uninstall(invocation: Invocation, host: str, project: Path | None) -> None:
     """Take the hook out of a host's settings."""
-    from treeship_a2a.integrations import hook_install
-
     target = hook_install.HOSTS[host]
     changed = hook_install.uninstall(target, file := target.settings_file(project))
     heading = "hook removed" if changed else "the hook was not installed"
@@ -131,8 +129,6 @@ def drill(invocation: Invocation, url: str | None, via_hook: bool, **options: An
     Halts it, checks that the agent at URL or the hook refuses it with a receipt of this
     workspace, and lifts. An unguarded agent will run the drill's harmless message.
     """
-    from treeship_a2a.admin.drill import drill_agent, drill_hook
-
     if bool(url) == via_hook:
         raise click.UsageError("give either the agent's URL or --hook")
     workspace = invocation.open(signing=True)

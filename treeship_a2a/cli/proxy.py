@@ -4,17 +4,17 @@ import hmac
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+lazy import uvicorn
+lazy from starlette.requests import Request
 
 from treeship_a2a.cli.common import Invocation, fields, invoked
 from treeship_a2a.cli.serving import listen
 from treeship_a2a.errors import InvalidInput
 from treeship_a2a.settings import gateway_secret
-
-if TYPE_CHECKING:
-    from starlette.requests import Request
+lazy from treeship_a2a.integrations.jwt_caller import JWTCaller
 
 
 @click.command()
@@ -41,8 +41,6 @@ def proxy(
     **identity: Any,
 ) -> None:
     """Put the A2A server at UPSTREAM behind a gate. Nothing else must be able to reach it."""
-    import uvicorn
-
     try:
         from treeship_a2a.proxy.app import create_app
 
@@ -78,8 +76,6 @@ def _caller_by(jwks: str | None, caller_header: str | None, **terms: Any) -> Any
     if not (all([jwks, terms["issuer"], terms["audience"]]) or not any([jwks, *terms.values()])):
         raise click.UsageError("--jwks, --issuer and --audience go together")
     if jwks:
-        from treeship_a2a.integrations.jwt_caller import JWTCaller
-
         return JWTCaller(jwks, **{name: value for name, value in terms.items() if value})
     if caller_header and not gateway_secret():
         raise InvalidInput(
@@ -91,7 +87,7 @@ def _caller_by(jwks: str | None, caller_header: str | None, **terms: Any) -> Any
     )
 
 
-def _named_by_gateway(header: str, secret: str, request: "Request") -> str | None:
+def _named_by_gateway(header: str, secret: str, request: Request) -> str | None:
     given, names = request.headers.get("x-gateway-secret", ""), request.headers.getlist(header)
     is_gateway = hmac.compare_digest(given.encode(), secret.encode())
     return names[-1] if is_gateway and names else None  # a gateway may add to the client's own

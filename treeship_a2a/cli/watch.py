@@ -11,6 +11,10 @@ from treeship_a2a import settings
 from treeship_a2a.admin.history import time_bound
 from treeship_a2a.cli.common import Invocation, invoked
 from treeship_a2a.core.text import count
+lazy from treeship_a2a.watch import events, watcher
+lazy from treeship_a2a.watch.outbox import Outbox
+lazy from treeship_a2a.watch.receivers import Receiver
+lazy from treeship_a2a.watch.rules import read_rules
 
 
 @click.command()
@@ -40,10 +44,6 @@ def watch(
     is_replay: bool,
 ) -> None:
     """Announce halts, lifts and trouble, and trip halts by the rules in RULES.toml."""
-    from treeship_a2a.watch import events, watcher
-    from treeship_a2a.watch.outbox import Outbox
-    from treeship_a2a.watch.receivers import Receiver
-    from treeship_a2a.watch.rules import read_rules
 
     def show(event: events.Event) -> None:
         invocation.report(event, [f"{event['timestamp']}  {event['text']}"])

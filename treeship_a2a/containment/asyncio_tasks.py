@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from treeship_a2a.containment import origins
@@ -33,8 +33,6 @@ _STARTING = object()
 #: For each object whose callbacks set timers: the one conversation that it serves, or None.
 _timer_users: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
-T = TypeVar("T")
-
 
 def loop_classes() -> list[type]:
     uvloop = getattr(sys.modules.get("uvloop"), "Loop", None)
@@ -56,7 +54,7 @@ def follow_timers() -> None:
         patch(loop, "call_later", partial(_following_timers, is_absolute=False))
 
 
-def start_for(hold: Hold, coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+def start_for[T](hold: Hold, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Run `coroutine` in an asyncio task that is `hold`'s. Drop the hold when that has ended."""
     hold.owner.holds.add(hold)
     hold.unit = _STARTING
@@ -176,7 +174,7 @@ def cancel_if_due(hold: Hold) -> None:
         task.cancel()
 
 
-def _is_handling_the_stop(task: "asyncio.Task[Any]") -> bool:
+def _is_handling_the_stop(task: asyncio.Task[Any]) -> bool:
     if getattr(task, "_must_cancel", False):  # it has yet to hear of it
         return True
     if any(map(origins.is_in_finally, origins.frames_awaiting(task))):

@@ -123,7 +123,7 @@ def note_item(target: Any, item: Any) -> _Handed | None:
     return handed
 
 
-def note_taken(source: Any, item: Any, task: "asyncio.Task[Any] | None" = None) -> None:
+def note_taken(source: Any, item: Any, task: asyncio.Task[Any] | None = None) -> None:
     """By the caller, or by the waiting `task`."""
     if (jobs := vars(source).get(_JOBS)) and (givers := jobs.by_item.get(id(item))):
         taker = hold_in(task) if task else current_hold()

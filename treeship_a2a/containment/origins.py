@@ -134,10 +134,7 @@ def is_in_finally(frame: FrameType) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_finally_line(code: CodeType, line: int) -> bool:
-    """With no exception under way, only the source shows that a line is in a `finally` block.
-
-    Not by `ast`, which in Python 3.11 fails when two threads use it at once.
-    """
+    """With no exception under way, only the source shows that a line is in a `finally` block."""
     source = iter(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : line])
     margin, begins_statement = inf, True
     with suppress(tokenize.TokenError, SyntaxError):  # `line` may be inside a statement
@@ -166,7 +163,7 @@ def is_errand(code: CodeType) -> bool:
     return takes_arguments(code) and not is_decorator and not loops
 
 
-def awaiting(task: "asyncio.Task[Any]") -> Iterator[Any]:
+def awaiting(task: asyncio.Task[Any]) -> Iterator[Any]:
     """The task's coroutine, the coroutine or async generator that it awaits, and so on."""
     step: Any = task.get_coro()
     while True:
@@ -178,7 +175,7 @@ def awaiting(task: "asyncio.Task[Any]") -> Iterator[Any]:
         step = getattr(step, "cr_await", None) or getattr(step, "ag_await", None)
 
 
-def frames_awaiting(task: "asyncio.Task[Any]") -> list[FrameType]:
+def frames_awaiting(task: asyncio.Task[Any]) -> list[FrameType]:
     steps = awaiting(task)
     frames = (getattr(each, "cr_frame", None) or getattr(each, "ag_frame", None) for each in steps)
     return [frame for frame in frames if frame]
@@ -209,7 +206,7 @@ def is_idle(unit: object) -> bool:
     return any(frame.f_code.co_qualname == "Queue.get" for frame in _stack_of(unit))
 
 
-def _has_time_limit(task: "asyncio.Task[Any]") -> bool:
+def _has_time_limit(task: asyncio.Task[Any]) -> bool:
     """Whether the app's code waits inside a timeout. A coroutine holds the `__exit__` of each."""
     steps = (each for each in awaiting(task) if is_app_code(each))
     blocks = (each.__self__ for each in gc.get_referents(*steps) if type(each) is MethodType)

@@ -1,13 +1,12 @@
 """What a task owns: its threads, asyncio tasks, pool jobs and processes."""
 
 import asyncio
-import gc
 import os
 import socket
 import threading
 from collections import Counter
 from contextlib import suppress
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NamedTuple, Self
 
@@ -67,7 +66,7 @@ class Hold(InContext):
     #: How often it has met the fence, on an event loop since that last had a turn.
     attempts = 0
 
-    def __init__(self, owner: "Owner", kind: str, name: str, *, is_library: bool = False) -> None:
+    def __init__(self, owner: Owner, kind: str, name: str, *, is_library: bool = False) -> None:
         self.owner, self.kind, self.name, self.is_library = owner, kind, name, is_library
         self.is_claimed = not is_library
         self.starter = current_hold() if is_library or kind == POOL_WORK else None
@@ -139,7 +138,7 @@ class Dispatch(Hold):
     _latest = 0
     is_in_flight = False
 
-    def __init__(self, owner: "Owner", name: str) -> None:
+    def __init__(self, owner: Owner, name: str) -> None:
         super().__init__(owner, DELEGATION, name)
         self._began, self._number = monotonic(), Dispatch._latest
         Dispatch._latest += 1
@@ -168,8 +167,8 @@ class Owner:
     #: Until then, a stop cancels nothing that its executor waits for.
     asking_ends = cleanup_ends = 0.0
     #: From the stop on: owns what its cleanup starts, and is stopped when the time is up.
-    cleanup: "Owner | None" = None
-    cleans_up_for: "Owner | None" = None
+    cleanup: Owner | None = None
+    cleans_up_for: Owner | None = None
     #: What it had when it was stopped, by kind.
     found: Counter[str]
 
@@ -261,7 +260,7 @@ class detached(working_for):  # noqa: N801
         self._hold = None
 
 
-def running_task() -> "asyncio.Task[Any] | None":
+def running_task() -> asyncio.Task[Any] | None:
     loop = asyncio._get_running_loop()
     return asyncio.current_task(loop) if loop else None
 
@@ -283,10 +282,8 @@ def is_used_by_app(channel: object) -> bool:
     )
 
 
-def hold_in(task: "asyncio.Task[Any]") -> Hold | None:
-    """The one in the task's context, which before Python 3.12 it shows in no other way."""
-    contexts = (each for each in gc.get_referents(task) if type(each) is Context)
-    hold = next(contexts, Context()).get(holding)
+def hold_in(task: asyncio.Task[Any]) -> Hold | None:
+    hold = task.get_context().get(holding)
     return hold and hold.stand_ins.get(task, hold)
 
 
@@ -300,7 +297,7 @@ def hold_under_service(kind: str, name: str) -> Hold | None:
     return hold
 
 
-def _wrappers_of(future: object) -> "list[asyncio.Future[Any]]":
+def _wrappers_of(future: object) -> list[asyncio.Future[Any]]:
     """The asyncio futures that stand for a pool's. Only its callbacks know them."""
     return [
         cell.cell_contents
@@ -311,7 +308,7 @@ def _wrappers_of(future: object) -> "list[asyncio.Future[Any]]":
     ]
 
 
-def _is_awaited_by_another(task: "asyncio.Future[Any]", owner: Owner) -> bool:
+def _is_awaited_by_another(task: asyncio.Future[Any], owner: Owner) -> bool:
     waiters = (context.get(holding) for _, context in task._callbacks or ())
     others = (waiter.owner for waiter in waiters if waiter and not waiter.owner.cleans_up_for)
     return any(
@@ -319,7 +316,7 @@ def _is_awaited_by_another(task: "asyncio.Future[Any]", owner: Owner) -> bool:
     )
 
 
-def is_awaited(task: "asyncio.Task[Any]") -> bool:
+def is_awaited(task: asyncio.Task[Any]) -> bool:
     for callback, _ in task._callbacks or ():
         function = getattr(callback, "func", callback)
         if isinstance(getattr(function, "__self__", None), asyncio.Task):

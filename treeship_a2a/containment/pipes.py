@@ -17,7 +17,7 @@ _POOL_CALLS = ("apply_async", "map_async", "starmap_async", "imap", "imap_unorde
 #: Where the result of a manager's pool keeps its hold.
 _JOB = "_treeship_a2a_job"
 #: The queues and pipes that a task has made, which lead to its own processes.
-_makers: WeakKeyDictionary[Any, "ref[Owner]"] = WeakKeyDictionary()
+_makers: WeakKeyDictionary[Any, ref[Owner]] = WeakKeyDictionary()
 
 
 class _Sent(Dispatch):

@@ -169,7 +169,7 @@ class _Reaper:
                     process.kill()
 
 
-def _write_past_fence(reference: "weakref.ref[Any]", data: Any) -> Any:
+def _write_past_fence(reference: weakref.ref[Any], data: Any) -> Any:
     """The file is held weakly, as one that is never closed is flushed when it is dropped."""
     pass_fence()
     file: Any = reference()

@@ -29,7 +29,7 @@ _SHARED = object()
 #: Connections that carry several requests at once, each with the id of its one user, or `_SHARED`.
 _multiplexed: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 #: The sockets that one task has made, and that no other has sent on.
-_makers: WeakKeyDictionary[socket.socket, "ref[Owner]"] = WeakKeyDictionary()
+_makers: WeakKeyDictionary[socket.socket, ref[Owner]] = WeakKeyDictionary()
 
 
 def install() -> None:

@@ -8,6 +8,7 @@ from concurrent.futures import (
     CancelledError,
     Executor,
     Future,
+    InterpreterPoolExecutor,
     ProcessPoolExecutor,
     ThreadPoolExecutor,
 )
@@ -80,7 +81,7 @@ def _accounting_for_future(submit: Any) -> Any:
     return accounting
 
 
-def _hold_future(hold: Hold, future: "Future[Any]") -> None:
+def _hold_future(hold: Hold, future: Future[Any]) -> None:
     hold.unit = future
     hold.owner.holds.add(hold)
     future.add_done_callback(hold.drop)
@@ -114,7 +115,7 @@ def _start_held(hold: Hold, start: Callable[[], Any]) -> Any:
     hold.owner.holds.add(hold)
     try:
         return start()
-    except (RuntimeError, TypeError):  # there are too many threads, or the call is wrong
+    except RuntimeError, TypeError:  # there are too many threads, or the call is wrong
         hold.owner.holds.discard(hold)
         raise
 
@@ -130,7 +131,7 @@ def _run_held(hold: Hold, function: Any, /, *arguments: Any, **keywords: Any) ->
     holding.set(hold)
     try:
         function(*arguments, **keywords)
-    except (asyncio.CancelledError, CancelledError):  # the second from a future that a stop ended
+    except asyncio.CancelledError, CancelledError:  # the second from a future that a stop ended
         if hold.owner.stopped_at is None:
             raise
     finally:
@@ -189,7 +190,11 @@ def _owner_of_app_job(function: Any, arguments: tuple[Any, ...]) -> Owner | None
 
 
 def _following_future(submit: Any) -> Any:
+    accounting = _accounting_for_future(submit)
+
     def following(executor: Any, /, *given: Any, **keywords: Any) -> Any:
+        if isinstance(executor, InterpreterPoolExecutor):  # nothing of ours runs in its workers
+            return accounting(executor, *given, **keywords)
         if not given and "fn" not in keywords:
             return submit(executor, **keywords)
         fn, arguments = (given[0], given[1:]) if given else (keywords.pop("fn"), ())

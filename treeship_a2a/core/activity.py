@@ -44,7 +44,9 @@ class Group(NamedTuple):
         if not is_list_of(rows, list) or len(rows) != self.size:
             raise InvalidRecord(_MALFORMED)
         for row in rows:
-            is_whole = len(row) == len(_ENTRY_TYPES) and all(map(isinstance, row, _ENTRY_TYPES))
+            is_whole = len(row) == len(_ENTRY_TYPES) and all(
+                map(isinstance, row, _ENTRY_TYPES, strict=True)
+            )
             if not is_whole or (row[2] and not is_list_of(row[2], str)):
                 raise InvalidRecord(_MALFORMED)
             yield Entry._make(row)
@@ -84,7 +86,7 @@ def batch_in(record: Record) -> Batch:
         ]
         texts = [batch.gate, batch.host, *batch.applied_at, *batch.unlogged]
         groups = [_group(*fields) for fields in record.payload["groups"]]
-    except (LookupError, TypeError, AttributeError):
+    except LookupError, TypeError, AttributeError:
         raise InvalidRecord(_MALFORMED) from None
     if not is_list_of(counts, int) or not is_list_of(texts, str):
         raise InvalidRecord(_MALFORMED)

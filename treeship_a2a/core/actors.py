@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
+lazy from urllib.parse import quote, unquote
 
 from treeship_a2a.errors import InvalidInput
 
@@ -45,8 +46,6 @@ def id_key(target: str, owner: str | None = None) -> str:
     """How a task or a conversation is matched, and named in a header. Clients choose the ids of
     conversations, so one of those can also name the caller that it belongs to.
     """
-    from urllib.parse import quote  # slow to import for the hook
-
     scheme, _, name = target.partition("://")
     key = f"{scheme}://{quote(short_id(name), safe='')}"
     return f"{key}?caller={quote(caller_key(owner), safe='', errors='replace')}" if owner else key
@@ -67,8 +66,6 @@ def split_claims(actors: Actors) -> tuple[Actors, tuple[str, ...]]:
 
 def parent_among(keys: Sequence[str]) -> str | None:
     """The id of the task that delegated last."""
-    from urllib.parse import unquote
-
     tasks = [key.removeprefix(TASK) for key in keys if key.startswith(TASK)]
     return unquote(tasks[-1])[:MAX_ID_LENGTH] if tasks else None
 
@@ -85,8 +82,6 @@ def acted_for(actors: Actors) -> list[str]:
 def canonical(actor: str) -> str:
     """The spelling under which halts and lifts match."""
     if "%" in actor:
-        from urllib.parse import unquote  # rare, and slow to import for the hook
-
         actor = unquote(actor)
     return actor.strip().casefold().rstrip("/")
 

@@ -67,7 +67,7 @@ class Halt(NamedTuple):
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
 
-    def reaches_as_far_as(self, other: "Halt") -> bool:
+    def reaches_as_far_as(self, other: Halt) -> bool:
         """Whether this stops all that `other` does, given that both name the same actor."""
         lasts = self.expires_at is None or (
             other.expires_at is not None and self.expires_at >= other.expires_at
@@ -80,7 +80,7 @@ class Halt(NamedTuple):
             and self.exempt <= other.exempt
         )
 
-    def widened_by(self, other: "Halt") -> "Halt":
+    def widened_by(self, other: Halt) -> Halt:
         """This halt, made to reach as far as `other` too."""
         ends = (self.expires_at, other.expires_at)
         return self._replace(

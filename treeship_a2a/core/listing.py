@@ -56,5 +56,5 @@ def halt_asked_about(question: bytes) -> Halt:
             "caller": text_or_none(caller),
         }
         return Halt("", str(actor), **terms)
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except ValueError, TypeError, KeyError, RecursionError:
         raise InvalidRecord("it is not a question") from None

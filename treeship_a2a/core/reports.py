@@ -92,7 +92,7 @@ def decode_report(data: bytes, keyring: Keyring) -> dict[str, Any]:
         report["process_space"] = text_or_none(sent.get("process_space"))
         report["activity_failing"] = text_or_none(sent.get("activity_failing"))
         report["understands"] = [*map(str, sent.get("understands", ()))]
-    except (ValueError, TypeError, LookupError, RecursionError, OverflowError, AttributeError):
+    except ValueError, TypeError, LookupError, RecursionError, OverflowError, AttributeError:
         raise InvalidRecord("it is not a gate's report") from None
     return report
 

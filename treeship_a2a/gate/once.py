@@ -9,6 +9,7 @@ from treeship_a2a.core.text import format_expiry, printable
 from treeship_a2a.errors import Halted
 from treeship_a2a.gate.snapshot import Decision, Sources
 from treeship_a2a.settings import Location, surroundings
+lazy from treeship_a2a.ledger.writer import Writer
 
 
 class SingleCheck:
@@ -28,8 +29,6 @@ class SingleCheck:
         return decision
 
     def refuse(self, verdict: Verdict, stage: str, details: dict[str, Any]) -> Halted:
-        from treeship_a2a.ledger.writer import Writer  # only a refusal pays for loading it
-
         writer = Writer(self._sources.ledger.open())
         return writer.sign_refusals([Refusal(verdict, stage, details)])[0]
 

@@ -78,7 +78,7 @@ class Roster:
             "survivors": account.survivors,
         }
 
-    def _account_for(self, run: Run, covering: frozenset[str], account: "_Account") -> None:
+    def _account_for(self, run: Run, covering: frozenset[str], account: _Account) -> None:
         is_settled = run.is_settled  # first, as no more can remain after it than before
         own = frozenset([run.stopped_by[1].halt.id] if run.stopped_by else [])
         # Nothing will show that a delegated task has ended, so it is held against one halt only.

@@ -42,9 +42,7 @@ class Snapshot:
             return Verdict(*match, actors, work, self.applied, now)
         return Unavailable(self.outage) if self.outage else None
 
-    def news_since(
-        self, earlier: "Snapshot"
-    ) -> Callable[[Actors, str, float, Ids], Verdict | None]:
+    def news_since(self, earlier: Snapshot) -> Callable[[Actors, str, float, Ids], Verdict | None]:
         """The verdict on work that began at some time, by the halts that `earlier` did not know.
 
         A halt stops what was running while it stood, even if it has ended since.

@@ -29,7 +29,7 @@ class Judge(Protocol):
 
 
 class Listing(Protocol):
-    runs: set["Run"]
+    runs: set[Run]
 
 
 class Duty(NamedTuple):

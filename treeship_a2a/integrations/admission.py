@@ -112,7 +112,7 @@ class Admission(InContext):
         self._carrier = asyncio.current_task()
         try:
             await app(scope, receive, send)
-        except (Exception, BaseExceptionGroup, _Abort):
+        except Exception, BaseExceptionGroup, _Abort:
             if self._refusal is None:
                 raise
         if self._refusal:

@@ -5,8 +5,10 @@ from contextlib import aclosing
 from functools import lru_cache, wraps
 from itertools import chain
 from string import punctuation
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
+
+lazy from a2a.types import AgentExtension
 
 from treeship_a2a.core.actors import Actors, uris_of
 from treeship_a2a.core.ed25519 import parse_public_key
@@ -17,8 +19,6 @@ from treeship_a2a.gate.tasks import current_run
 from treeship_a2a.integrations.refusals import refusal_from
 from treeship_a2a.integrations.sdk_client_internals import add_grpc_metadata, card_of, with_headers
 from treeship_a2a.settings import Location, PathArgument, is_strict, locate, own_actor
-
-T = TypeVar("T")
 
 EXTENSION_URI = "urn:treeship-a2a:halt:v1"
 _STREAMS = ("send_message", "subscribe", "resubscribe")
@@ -90,7 +90,7 @@ def _shared_gate(location: Location, strict: bool, stage: str) -> Gate:
     return Gate(location, strict=strict, stages=[stage])
 
 
-def guard_client(
+def guard_client[T](
     client: T,
     *,
     actor: str | None = None,
@@ -193,8 +193,6 @@ def card_extension(workspace: PathArgument | None = None, *, agent: str | None =
 
     Add it before the card is signed. Its `agent` lets an orchestrator's own halt name this one.
     """
-    from a2a.types import AgentExtension
-
     params = {"public_key": root_key(workspace)}
     if service := uris_of(own_actor(agent)):
         params["agent"] = service[0]

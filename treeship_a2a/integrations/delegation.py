@@ -115,7 +115,7 @@ def install() -> None:
     sdk.wrap_transports({**sending, "get_task": _noting_end, "cancel_task": _noting_end})
 
 
-def recall_all(owner: Owner) -> "list[asyncio.Task[None]]":
+def recall_all(owner: Owner) -> list[asyncio.Task[None]]:
     return [asyncio.create_task(each.recall()) for each in _delegations(owner) if owner.contains]
 
 
@@ -126,7 +126,7 @@ async def learn_of_ids(owner: Owner) -> None:
         await asyncio.sleep(0.01)
 
 
-def are_all_beyond_reach(remains: list[Remain], recalls: "list[asyncio.Task[None]]") -> bool:
+def are_all_beyond_reach(remains: list[Remain], recalls: list[asyncio.Task[None]]) -> bool:
     return all(kind == DELEGATION for kind, _ in remains) and all(each.done() for each in recalls)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from treeship_a2a.containment.owner import current_hold
 from treeship_a2a.core.actors import Actors, uris_of
@@ -29,10 +29,8 @@ from treeship_a2a.integrations.refusals import SURVIVORS_KEY
 from treeship_a2a.integrations.supervisor import Subject, admits, supervise
 from treeship_a2a.settings import PathArgument
 
-T = TypeVar("T")
 
-
-def guard_executor(
+def guard_executor[T](
     target: T,
     *,
     workspace: PathArgument | None = None,
@@ -61,7 +59,7 @@ def attach_guard(handler: Any, gate: Gate) -> bool:
     """Guard a handler for a middleware's gate. True if its guard is known to be reached."""
     try:
         guards = [_guard(executor) for executor in sdk.executors_of(handler)]
-    except (AttributeError, TypeError):  # an object with __slots__
+    except AttributeError, TypeError:  # an object with __slots__
         return False
     for guard in guards:
         guard.latest, guard.store = gate, getattr(handler, "task_store", None)
@@ -119,7 +117,7 @@ async def take_over(admissions: Iterable[Admission]) -> list[Ticket]:
     return tickets
 
 
-def subjects_for(tickets: list[Ticket], call: Any, guard: "Guard | None" = None) -> list[Subject]:
+def subjects_for(tickets: list[Ticket], call: Any, guard: Guard | None = None) -> list[Subject]:
     """The work as each of its gates knows it: those that admitted it, and the guard's own."""
     subjects = []
     for ticket in tickets:

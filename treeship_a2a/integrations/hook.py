@@ -14,6 +14,10 @@ from hashlib import sha256
 from typing import NoReturn
 
 from treeship_a2a.settings import is_strict, locate, own_actor
+lazy from treeship_a2a.core.actors import Actors, uris_of
+lazy from treeship_a2a.core.receipts import Verdict
+lazy from treeship_a2a.core.text import printable
+lazy from treeship_a2a.gate.once import SingleCheck, explain
 
 DEFAULT_ACTOR = "agent://claude-code"
 #: Seconds. An installed hook gives the host a longer timeout than this.
@@ -75,11 +79,6 @@ class _Call:
         reader = threading.Thread(target=self._drain_stdin, daemon=True)
         reader.start()
         stdin_due = time.monotonic() + _STDIN_PATIENCE
-
-        from treeship_a2a.core.actors import Actors, uris_of
-        from treeship_a2a.core.receipts import Verdict
-        from treeship_a2a.core.text import printable
-        from treeship_a2a.gate.once import SingleCheck, explain
 
         actors = Actors(uris_of(options.get("--actor")) or uris_of(own_actor()) or (DEFAULT_ACTOR,))
         location = locate(options.get("--workspace"), options.get("--key-file"))

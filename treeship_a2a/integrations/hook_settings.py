@@ -43,7 +43,7 @@ class Settings:
             self.document.get("features", {}).get("hooks")
         except (OSError, ValueError) as error:
             raise InvalidInput(f"{file} cannot be read, and was left as it is: {error}") from None
-        except (AttributeError, TypeError):
+        except AttributeError, TypeError:
             raise InvalidInput(f"{file} has no table of hooks, and was left as it is") from None
 
     def our_hooks(self) -> list[tuple[Any, Any]]:

@@ -22,7 +22,7 @@ class Identity(NamedTuple):
     name: str | None = None
     #: The URIs of the agents that act for it.
     agents: tuple[str, ...] = ()
-    rejection: "Rejection | None" = None
+    rejection: Rejection | None = None
 
 
 class Rejection(NamedTuple):

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.util import find_spec
 from math import inf
 from pathlib import Path
 from threading import Lock, Thread
@@ -14,6 +15,7 @@ from urllib.parse import urlsplit
 
 import httpx
 from starlette.requests import Request
+lazy from joserfc import errors, jwk, jws, jwt
 
 from treeship_a2a.containment.owner import detached
 from treeship_a2a.core.actors import uris_of
@@ -21,11 +23,6 @@ from treeship_a2a.core.text import printable
 from treeship_a2a.errors import InvalidInput
 from treeship_a2a.integrations.identity import Identity, Rejection
 from treeship_a2a.settings import PathArgument
-
-try:
-    from joserfc import errors, jwk, jws, jwt
-except ImportError as error:
-    raise ImportError(f"JWTCaller needs the `jwt` extra of treeship-a2a: {error}") from None
 
 logger = logging.getLogger("treeship_a2a")
 
@@ -61,6 +58,8 @@ class JWTCaller:
         audience: str,
         algorithms: Iterable[str] = ("RS256", "ES256", "EdDSA"),
     ) -> None:
+        if find_spec("joserfc") is None:
+            raise ImportError("JWTCaller needs the `jwt` extra of treeship-a2a")
         allowed = [algorithms] if isinstance(algorithms, str) else [*algorithms]
         if not issuer or not audience:
             raise InvalidInput("tokens need both an issuer and an audience to be checked against")
@@ -115,7 +114,7 @@ class JWTCaller:
         keys = await self._keys.read_anew()
         return keys and self._decode(token, keys)
 
-    def _decode(self, token: str, keys: "list[jwk.Key]") -> Any:
+    def _decode(self, token: str, keys: list[jwk.Key]) -> Any:
         header = jws.extract_compact(token.encode(), registry=self._signatures).headers()
         self._signatures.get_alg(header["alg"])
         for key in (key for key in keys if header.get("kid") in (None, key.kid)):
@@ -147,12 +146,12 @@ class _Keys:
         except Exception as error:
             raise InvalidInput(f"{source} cannot be read as a JWKS: {error}") from None
 
-    def current(self) -> "list[jwk.Key] | None":
+    def current(self) -> list[jwk.Key] | None:
         if self._set and time.monotonic() > self._tried_at + _KEYS_LAST:
             self._start_reading()
         return self._set
 
-    async def read_anew(self) -> "list[jwk.Key] | None":
+    async def read_anew(self) -> list[jwk.Key] | None:
         """Many requests share one reading, and none of them takes a thread to wait for it."""
         asked_at, had_keys = time.monotonic(), bool(self._set)
         while self._tried_at < asked_at and time.monotonic() < asked_at + _FETCH_PATIENCE:
@@ -179,7 +178,7 @@ class _Keys:
             self._tried_at = began
             self._lock.release()
 
-    def _read(self) -> "list[jwk.Key]":
+    def _read(self) -> list[jwk.Key]:
         data = self._fetch() if self._is_url else Path(self._source).read_bytes()
         keys = []
         for fields in json.loads(data)["keys"]:

@@ -113,9 +113,9 @@ def classify(path: str, data: bytes | None, *, is_compressed: bool = False) -> W
         return unread
     try:
         document = json.loads(unpacked(data) if is_compressed else data)
-    except (json.JSONDecodeError, UnicodeDecodeError):
+    except json.JSONDecodeError, UnicodeDecodeError:
         document = None
-    except (ValueError, RecursionError):  # the app might get further than we did
+    except ValueError, RecursionError:  # the app might get further than we did
         return unread._replace(details=_details(data, None))
     if is_rest:
         task_id = path.split("/")[-2] if path.endswith(_REST_WORK[-1]) else None

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+lazy from a2a import types
+lazy from a2a.client import ClientCallContext
+lazy from a2a.client.transports.base import ClientTransport
+lazy from a2a.types import ListTasksRequest
+
 from treeship_a2a.integrations.sdk_internals import state_name
 from treeship_a2a.patching import Wrap, for_each_subclass, patch
 
 
 def wrap_transports(wraps: dict[str, Wrap]) -> None:
     """Wrap methods of every transport that itself sends, of any class present or to come."""
-    from a2a.client.transports.base import ClientTransport
 
     def wrap_class(cls: type) -> None:
         for name, wrap in wraps.items() if "Decorator" not in cls.__name__ else ():
@@ -27,8 +31,6 @@ def card_of(client: Any) -> Any:
 
 def add_grpc_metadata(client: Any, headers: Callable[[], dict[str, str]]) -> None:
     """The gRPC transport of 0.3 ignores a call's context, and with it our headers."""
-    from a2a.client import ClientCallContext
-
     transport: Any = getattr(client, "_transport", client)
     if hasattr(transport, "stub") and "service_parameters" not in ClientCallContext.model_fields:
         original = partial(type(transport)._get_grpc_metadata, transport)
@@ -40,8 +42,6 @@ def add_grpc_metadata(client: Any, headers: Callable[[], dict[str, str]]) -> Non
 
 def with_headers(context: Any, headers: dict[str, str]) -> Any:
     """A copy of a call's context that also sends these."""
-    from a2a.client import ClientCallContext
-
     context = context or ClientCallContext()
     if hasattr(context, "service_parameters"):
         merged = _merge(context.service_parameters or {}, headers)
@@ -74,8 +74,6 @@ def reopened(transport: Any, headers: dict[str, str]) -> Any:
 
 def request_about(task_id: str, kind: str, tenant: str) -> Any:
     """A request of the `kind` Cancel or Get."""
-    from a2a import types
-
     if hasattr(types.Task, "DESCRIPTOR"):
         return getattr(types, f"{kind}TaskRequest")(id=task_id, tenant=tenant)
     return getattr(types, "TaskIdParams" if kind == "Cancel" else "TaskQueryParams")(id=task_id)
@@ -83,8 +81,6 @@ def request_about(task_id: str, kind: str, tenant: str) -> Any:
 
 async def tasks_with(transport: Any, request: Any, context: Any) -> list[Any]:
     """The latest tasks whose history holds this request's message. Protocol 0.3 cannot list."""
-    from a2a.types import ListTasksRequest
-
     sent = request.message
     query = ListTasksRequest(tenant=request.tenant, context_id=sent.context_id, page_size=100)
     return [

@@ -10,6 +10,11 @@ from functools import cache, partial
 from typing import Any
 from uuid import uuid4
 
+lazy from a2a import types
+lazy from a2a.server.agent_execution import RequestContext
+lazy from a2a.types import TaskState
+lazy from google.protobuf.json_format import ParseDict
+
 from treeship_a2a.core.text import format_time
 from treeship_a2a.patching import for_each_subclass, patch
 
@@ -127,23 +132,18 @@ def headers_of(call: Any) -> list[tuple[bytes, bytes]]:
 def user_name_of(call: Any) -> str | None:
     try:
         return str(call.user.user_name) if call.user.is_authenticated else None
-    except (AttributeError, NotImplementedError):  # the SDK wraps whatever scope["user"] holds
+    except AttributeError, NotImplementedError:  # the SDK wraps whatever scope["user"] holds
         return None
 
 
 def state_name(state: Any) -> str:
     if isinstance(state, str):
         return str(getattr(state, "value", state))
-    from a2a.types import TaskState
-
     return str(TaskState.Name(state)).removeprefix("TASK_STATE_").lower()
 
 
 async def cancel_context(context: Any, store: Any) -> Any:
     """What the SDK would hand to the executor's `cancel` for this task."""
-    from a2a import types
-    from a2a.server.agent_execution import RequestContext
-
     ids = {"task_id": context.task_id, "context_id": context.context_id}
     task = None
     with suppress(Exception):  # a store's trouble must not keep us from asking
@@ -160,8 +160,6 @@ def final_event(
     context: Any, state: str, text: str, metadata: dict[str, str], *, has_task: bool
 ) -> Any:
     """A status with a message; a whole Task if none exists yet."""
-    from a2a import types
-
     kind: Any = types.TaskStatusUpdateEvent if has_task else types.Task
     is_protobuf = hasattr(kind, "DESCRIPTOR")
     ids = {"taskId": context.task_id, "contextId": context.context_id}
@@ -182,6 +180,4 @@ def final_event(
         fields = {"id": context.task_id, "contextId": context.context_id, "status": status}
     if not is_protobuf:
         return kind.model_validate({**fields, "final": True} if has_task else fields)
-    from google.protobuf.json_format import ParseDict
-
     return ParseDict(fields, kind())

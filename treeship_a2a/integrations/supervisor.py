@@ -103,7 +103,7 @@ class Job(ABC):
     async def ask_to_cancel(self) -> None:
         return None
 
-    def pass_on_cancellation(self, task: "asyncio.Task[Any]") -> None:
+    def pass_on_cancellation(self, task: asyncio.Task[Any]) -> None:
         task.cancel()
 
 
@@ -118,7 +118,7 @@ class ScopedJob(Job):
             return await self._function(*self._arguments)
         raise asyncio.CancelledError
 
-    def pass_on_cancellation(self, task: "asyncio.Task[Any]") -> None:
+    def pass_on_cancellation(self, task: asyncio.Task[Any]) -> None:
         self._scope.cancel()
 
 
@@ -195,7 +195,7 @@ class _Supervision:
             if not await self._relays(error):
                 raise
 
-    def _note_return(self, task: "asyncio.Task[Any]") -> None:
+    def _note_return(self, task: asyncio.Task[Any]) -> None:
         run, has_failed = self._run, task.cancelled() or task.exception()
         if run.stopped_at:  # it may not have been begun yet
             self._begin_stop()
@@ -268,7 +268,7 @@ class _Supervision:
             if not _says_unsupported(error):
                 logger.exception("cancel() failed for the stopped task %r", self._job.task_id)
 
-    async def _wait_for_end(self, recalls: "list[asyncio.Task[None]]") -> list[Remain]:
+    async def _wait_for_end(self, recalls: list[asyncio.Task[None]]) -> list[Remain]:
         run, pause = self._run, 0.002
         await asyncio.wait([self._task], timeout=0.1)
         while (remains := run.remains()) and monotonic() < run.cleanup_ends + _LAST_CHANCE:

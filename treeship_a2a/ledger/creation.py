@@ -5,6 +5,8 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
+lazy from filelock import FileLock, Timeout
+
 from treeship_a2a.core.ed25519 import parse_public_key
 from treeship_a2a.errors import InvalidInput, NoWorkspace, WorkspaceError
 from treeship_a2a.files import ensure_directory, give_to_directory_owner, sync_directory
@@ -35,8 +37,6 @@ def create_if_local(location: Location) -> None:
 
 def create_workspace(location: Location, passphrase: str | None = None) -> bool:
     """Build it aside, then move it in with the config last: a crash leaves all or nothing."""
-    from filelock import FileLock, Timeout  # a tenth of any other command's time
-
     staging = location.path / ".creating"
     lock_file = location.path / ".creating.lock"
     try:

@@ -6,6 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+lazy import psutil
+
 from treeship_a2a.errors import WorkspaceError
 from treeship_a2a.files import write_atomically
 
@@ -35,8 +37,6 @@ def claim(workspace: Path) -> None:
 
 
 def _is_shared(workspace: Path) -> bool:
-    import psutil
-
     reports = (workspace / "gates").glob("gate_*")
     if any(abs(time.time() - each.stat().st_mtime) < _IN_USE_FOR for each in reports):
         return True

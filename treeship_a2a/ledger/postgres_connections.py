@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import inf
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 from urllib.parse import quote
 
 import psycopg
@@ -21,8 +21,6 @@ from psycopg.conninfo import conninfo_to_dict
 from treeship_a2a.errors import LedgerBusy, WorkspaceError
 from treeship_a2a.ledger.base import Query
 from treeship_a2a.settings import host_name
-
-T = TypeVar("T")
 
 _DEFAULTS = {
     "connect_timeout": "3",
@@ -46,7 +44,7 @@ class Target:
         # Never quoted, nor is the parser's message: either can hold the password.
         try:
             self.options: dict[str, Any] = {**defaults, **conninfo_to_dict(url)}
-        except (psycopg.Error, ValueError):
+        except psycopg.Error, ValueError:
             raise WorkspaceError(_BAD_URL) from None
         self.options["client_encoding"] = "UTF8"
         host, port, database = (str(self.options.get(k, "")) for k in ("host", "port", "dbname"))
@@ -69,7 +67,7 @@ class _Connection(psycopg.Connection[Any]):
 
     deadline: float
 
-    def wait(self, gen: PQGen[T], *arguments: Any, **keywords: Any) -> T:
+    def wait[T](self, gen: PQGen[T], *arguments: Any, **keywords: Any) -> T:
         return super().wait(_within(self.deadline, gen), *arguments, **keywords)
 
 
@@ -214,7 +212,7 @@ def _storable(connection: _Connection, values: Sequence[Any]) -> Sequence[Any]:
     return [v.encode("ascii", "backslashreplace").decode() if type(v) is str else v for v in values]
 
 
-def _within(seconds: float, steps: PQGen[T]) -> PQGen[T]:
+def _within[T](seconds: float, steps: PQGen[T]) -> PQGen[T]:
     """psycopg resumes these ten times a second, even when nothing has arrived."""
     deadline = time.monotonic() + seconds
     try:

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+lazy import psutil
+
 from treeship_a2a import files
 from treeship_a2a.errors import LedgerBusy, WorkspaceError
 from treeship_a2a.ledger.base import IS_ORDER, WRITE_PATIENCE, GateRow, Ledger, Query, Row, Search
@@ -40,11 +42,11 @@ _NEW_FILE = f"PRAGMA page_size=8192; PRAGMA journal_mode=WAL; PRAGMA user_versio
 _SETTINGS = f"""PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA cache_size=-256;
     PRAGMA journal_size_limit={_LOG_BYTES}"""
 
-_ledgers: WeakValueDictionary[str, "SqliteLedger"] = WeakValueDictionary()
+_ledgers: WeakValueDictionary[str, SqliteLedger] = WeakValueDictionary()
 _registry_lock = threading.Lock()
 
 
-def ledger_at(file: Path) -> "SqliteLedger":
+def ledger_at(file: Path) -> SqliteLedger:
     with _registry_lock:
         return _ledgers.setdefault(os.path.realpath(file), SqliteLedger(file))
 
@@ -266,8 +268,6 @@ def _begin(connection: sqlite3.Connection, deadline: float, *, is_urgent: bool) 
 
 def _lock_holders(ledger: str) -> str:
     """Linux lists the locks on files. Asking the file itself would drop this process's own."""
-    import psutil
-
     holders = set()
     with suppress(OSError, psutil.Error):
         inodes = {str(stamp[0]) for end in ("", "-shm") if (stamp := files.stamp_of(ledger + end))}

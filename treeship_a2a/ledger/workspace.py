@@ -7,6 +7,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+lazy from cryptography.exceptions import UnsupportedAlgorithm
+lazy from cryptography.hazmat.primitives import serialization
+lazy from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from treeship_a2a.core.ed25519 import SigningKey, format_public_key, parse_public_key
 from treeship_a2a.errors import NoWorkspace, WorkspaceError
 from treeship_a2a.files import write_atomically
@@ -30,7 +34,7 @@ def read_config(location: Location) -> Config:
     pinned = parse_public_key(location.root) if location.root else None
     try:
         config = _parse_config(location.config_file.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         if pinned and location.ledger_url:
             return Config(pinned, None, location.ledger_url)
         raise NoWorkspace(
@@ -77,9 +81,6 @@ def _parse_config(data: bytes) -> Config:
 
 
 def create_key(file: Path, passphrase: str | None = None) -> SigningKey:
-    from cryptography.hazmat.primitives import serialization
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
     key = Ed25519PrivateKey.generate()
     protection: serialization.KeySerializationEncryption = (
         serialization.BestAvailableEncryption(passphrase.encode())
@@ -114,10 +115,6 @@ class KeyFile:
         return b"ENCRYPTED PRIVATE KEY" in self._read(None)
 
     def load(self, file: Path | None = None) -> SigningKey:
-        from cryptography.exceptions import UnsupportedAlgorithm
-        from cryptography.hazmat.primitives import serialization
-        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
         pem = self._read(file)
         name = "$TREESHIP_A2A_KEY" if self.location.key_text else self.location.key_file
         locked = b"ENCRYPTED PRIVATE KEY" in pem
@@ -126,7 +123,7 @@ class KeyFile:
         password = self.passphrase.encode() if locked and self.passphrase else None
         try:
             key = serialization.load_pem_private_key(pem, password)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
+        except ValueError, TypeError, UnsupportedAlgorithm:
             cause = "the passphrase is wrong" if locked else "it is not a PEM private key"
             raise WorkspaceError(f"the key {name} cannot be used: {cause}") from None
         if not isinstance(key, Ed25519PrivateKey):

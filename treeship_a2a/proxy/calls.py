@@ -86,7 +86,7 @@ def _echoable(request_id: Any) -> Any:
     )
 
 
-def _guessed(piece: bytes, request_id: "re.Match[bytes] | None") -> dict[str, Any]:
+def _guessed(piece: bytes, request_id: re.Match[bytes] | None) -> dict[str, Any]:
     document: dict[str, Any] = {"id": None, "message": {}}
     with suppress(ValueError):
         for name, value in reversed(_MESSAGE_FIELD.findall(piece)):
@@ -105,7 +105,7 @@ def _parsed(data: bytes, *, is_packed: bool) -> dict[str, Any] | None:
         data = unpacked(data) if is_packed else data
         text = data.decode(json.detect_encoding(data), errors="replace").lstrip()
         document, _ = json.JSONDecoder(object_pairs_hook=folding, strict=False).raw_decode(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     calls = map(table, document if isinstance(document, list) else [document])
     return max(calls, key=_starts_work, default={})

@@ -13,7 +13,7 @@ _PATIENCE, _PAGES = 3.0, 20
 _NOT_FOUND = -32001
 
 #: One halt may look for hundreds of one caller's tasks, and they share a listing.
-_listings: dict[object, "asyncio.Task[list[Any]]"] = {}
+_listings: dict[object, asyncio.Task[list[Any]]] = {}
 
 
 async def ask(

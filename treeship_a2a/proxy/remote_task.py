@@ -48,7 +48,7 @@ _paused_at: dict[str, float] = {}
 _PAUSES_KEPT = 10_000
 _unnamed: deque[asyncio.Event] = deque()
 #: What goes on after its request was answered. The loop holds tasks only weakly.
-background: set["asyncio.Task[Any]"] = set()
+background: set[asyncio.Task[Any]] = set()
 
 
 class RemoteTask(Job):

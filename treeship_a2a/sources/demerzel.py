@@ -124,5 +124,5 @@ def _narrow(halt: Halt, fields: dict[str, Any]) -> Halt:
 def _issued_at(value: object) -> str | None:
     try:
         return format_time(parse_time(str(value)), "seconds")
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None

@@ -76,7 +76,7 @@ class Store:
             return False
         except PermissionError:
             raise
-        except (OSError, InvalidRecord):
+        except OSError, InvalidRecord:
             self._unparsed.setdefault(name, WatchedPath(self.directory / name))
             return False
         self._unparsed.pop(name, None)

@@ -112,7 +112,7 @@ def read_trusted_keys(directory: Path) -> dict[str, bytes]:
                 if fields.get("successor_key_id") == successor and key_id not in lineage
             ]
         return {key_id: bytes(list(files[key_id]["public_key"])) for key_id in lineage}
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except KeyError, TypeError, ValueError, AttributeError:
         raise WorkspaceError(f"Treeship's keys in {directory} are not in a known format") from None
 
 
@@ -148,7 +148,7 @@ def parse_envelope(fields: dict[str, Any]) -> Envelope:
     try:
         signatures = tuple(_unbase64(entry["sig"]) for entry in fields["signatures"][:8])
         return Envelope(str(fields["payloadType"]), _unbase64(fields["payload"]), signatures)
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except KeyError, TypeError, ValueError, AttributeError:
         raise InvalidRecord("it is not a DSSE envelope") from None
 
 
@@ -159,7 +159,7 @@ def _unbase64(text: str) -> bytes:
 def _load_json(data: bytes) -> Any:
     try:
         return json.loads(data)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         # The parser's message is left out: a config can hold a secret.
         raise InvalidRecord("it is not valid JSON") from None
 

@@ -1,14 +1,12 @@
 """The gate on an MCP client's tool calls, which is how a stdio server is covered."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from treeship_a2a.integrations.client import Dispatcher
 from treeship_a2a.settings import PathArgument
 
-T = TypeVar("T")
 
-
-def guard_session(
+def guard_session[T](
     session: T,
     *,
     actor: str | None = None,
