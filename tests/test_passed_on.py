@@ -78,6 +78,68 @@ def test_what_is_started_below_the_usual_calls(workspace, effects, begin, launch
     assert_only_ann_is_stopped(workspace, effects)
 
 
+def shell(name):
+    """It returns at once, so that nothing but its mark leads to the process."""
+    os.system(f"({script(name)}) &")
+
+
+async def shell_from_a_thread(name):
+    await asyncio.to_thread(shell, name)
+    await asyncio.sleep(600)
+
+
+#: As an installed library would have them, such as a wrapper around the executor.
+LIBRARY = {}
+exec(
+    compile(
+        """
+import asyncio
+async def relay(work):
+    await work
+async def entering(saved, work):
+    await saved.run(asyncio.create_task, relay(work))
+async def passing(saved, work):
+    await asyncio.create_task(relay(work), context=saved)
+""",
+        "/site-packages/library.py",
+        "exec",
+    ),
+    LIBRARY,
+)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda saved, name: LIBRARY["entering"](saved, shell_from_a_thread(name)),
+        lambda saved, name: LIBRARY["passing"](saved, shell_from_a_thread(name)),
+        lambda saved, name: saved.run(asyncio.create_task, async_steps(name)),
+        lambda saved, name: asyncio.sleep(0, saved.run(shell, name)),
+        lambda saved, name: asyncio.to_thread(saved.run, steps, name),
+        lambda saved, name: asyncio.sleep(
+            0, threading.Thread(target=saved.run, args=[steps, name]).start()
+        ),
+    ],
+    ids=["library enters", "library passes", "task", "call", "pool job", "thread"],
+)
+def test_work_in_a_context_that_was_saved_before_the_task(
+    workspace, serve, effects, monkeypatch, work
+):
+    monkeypatch.setenv("EFFECTS", str(effects))
+    saved = contextvars.Context()
+    saved.run(contextvars.ContextVar("setting").set, 1)
+
+    async def task(name):
+        await work(saved.copy(), name)
+        await asyncio.sleep(600)
+
+    url = serve(app_doing(effects, task))
+    for name in ("ann", "bob"):
+        start(url, "do", name)
+        assert_grows(effects / name)
+    assert_only_ann_is_stopped(workspace, effects)
+
+
 async def async_step(name):
     step(name)
 

@@ -16,7 +16,8 @@ FRAMEWORKS = {
     "langgraph": LANGGRAPH,
     "langgraph_in_a_thread": LANGGRAPH,
     "fasta2a": ["fasta2a", "pydantic-ai-slim[openai]"],
-    "crewai": ["crewai"],
+    # It does not list this Python yet.
+    "crewai": ["crewai", "--ignore-requires-python", "--prefer-binary"],
     "strands": ["strands-agents[a2a,openai]"],
     "agno": ["agno[os,a2a,openai]"],
     "adk": ["google-adk[a2a]", "litellm"],
@@ -46,7 +47,7 @@ def main():
     spec = importlib.util.spec_from_file_location("runner", ROOT / "tests" / "run.py")
     runner = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(runner)
-    python = runner.environment(".venv-test", "-e", ".[test,lint,mcp,postgres]")
+    python = runner.environment(".venv-test", "-e", ".[test,lint,mcp,notify,postgres,proxy]")
     if Path(sys.prefix) != python.parent.parent:
         os.execv(python, [python, *sys.argv])
     sys.path[:1] = [str(ROOT / "tests"), str(ROOT / "samples")]

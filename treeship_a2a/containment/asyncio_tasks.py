@@ -17,11 +17,13 @@ from treeship_a2a.containment.owner import (
     ASYNCIO_TASK,
     Hold,
     Owner,
+    by_runner,
     current_hold,
     detached,
     hold_in,
     hold_under_service,
     holding,
+    inherited_hold,
     running_task,
     working_for,
 )
@@ -67,7 +69,8 @@ def _following(create_task: Any) -> Any:
     def following(loop: Any, coro: Any, **keywords: Any) -> Any:
         held = holding.get()
         if held is None:
-            if copy_context() or (held := _hold_behind_empty_context(coro)) is None:
+            held = current_hold() if copy_context() else _hold_behind_empty_context(coro)
+            if held is None:
                 return create_task(loop, coro, **keywords)
             with working_for(held):
                 return following(loop, coro, **keywords)
@@ -88,9 +91,12 @@ def _following(create_task: Any) -> Any:
             hold.drop()
             if parent:
                 parent.stand_ins.pop(task, None)
+            by_runner.pop(task, None)
 
         if parent:
             parent.stand_ins[task] = hold
+        elif given is not None:
+            by_runner[task] = hold
         hold.owner.holds.add(hold)
         task.add_done_callback(drop)
         return task
@@ -126,7 +132,7 @@ def _following_timers(call: Any, *, is_absolute: bool) -> Any:
             with detached():
                 return call(loop, *arguments, **keywords)
         timer = call(loop, *arguments, **keywords)
-        if (hold := holding.get()) and origins.is_app_code(callback):
+        if (hold := inherited_hold()) and origins.is_app_code(callback):
             hold.owner.note_timer(timer, time - loop.time() if is_absolute else time)
         return timer
 
@@ -135,7 +141,7 @@ def _following_timers(call: Any, *, is_absolute: bool) -> Any:
 
 def _is_shared_chain(callback: Any) -> bool:
     """A library's chain of timers, as a scheduler's, keeps the context of whoever last woke it."""
-    hold = holding.get()
+    hold = inherited_hold()
     user = hold.owner.conversation if hold else None
     with suppress(AttributeError, TypeError):  # it is no method, or its object cannot be a key
         if _timer_users.setdefault(callback.__self__, user) != user:

@@ -19,7 +19,7 @@ from treeship_a2a.containment.owner import (
     Owner,
     current_hold,
     hold_in,
-    holding,
+    inherited_hold,
     is_used_by_app,
     running_task,
 )
@@ -93,7 +93,7 @@ def _noting_return(call: Any) -> Any:
 def _noting_item(put: Any) -> Any:
     def noting(target: Any, item: Any) -> None:
         put(target, item)
-        if holding.get() and is_used_by_app(target) and (handed := note_item(target, item)):
+        if inherited_hold() and is_used_by_app(target) and (handed := note_item(target, item)):
             waiters = target.not_empty._waiters if hasattr(target, "mutex") else target._getters
             if waiters:
                 handed.awaited_until = monotonic() + _TIME_TO_TAKE

@@ -5,8 +5,9 @@ import os
 import socket
 import threading
 from collections import Counter
-from contextlib import suppress
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from time import monotonic
 from typing import Any, NamedTuple, Self
 
@@ -231,6 +232,9 @@ class Owner:
 
 
 holding: ContextVar[Hold | None] = ContextVar("treeship_a2a.hold", default=None)
+#: By a thread's id, or by an asyncio task that was given a context without its hold.
+by_runner: dict[object, Hold] = {}
+_UNSET = sentinel("_UNSET")
 
 
 class working_for:  # noqa: N801
@@ -260,13 +264,37 @@ class detached(working_for):  # noqa: N801
         self._hold = None
 
 
+@contextmanager
+def thread_working_for(hold: Hold) -> Iterator[None]:
+    """This thread runs under `hold`, whichever context it enters."""
+    by_runner[threading.get_ident()] = hold
+    try:
+        with working_for(hold):
+            yield
+    finally:
+        by_runner.pop(threading.get_ident(), None)
+
+
 def running_task() -> asyncio.Task[Any] | None:
     loop = asyncio._get_running_loop()
     return asyncio.current_task(loop) if loop else None
 
 
+def inherited_hold() -> Hold | None:
+    """The context's hold. Code may enter a context that was saved before its task began, and then
+    its asyncio task or thread still knows. An empty one is how libraries start a service.
+    """
+    if (found := holding.get(_UNSET)) is not _UNSET:
+        return found
+    if task := running_task():
+        hold = task.get_context().get(holding) or by_runner.get(task)
+    else:
+        hold = by_runner.get(threading.get_ident())
+    return hold if hold and copy_context() else None
+
+
 def current_hold() -> Hold | None:
-    hold = holding.get()
+    hold = inherited_hold()
     if hold and hold.stand_ins:
         return hold.stand_ins.get(running_task()) or hold.stand_ins.get(threading.get_ident(), hold)
     return hold
@@ -283,7 +311,7 @@ def is_used_by_app(channel: object) -> bool:
 
 
 def hold_in(task: asyncio.Task[Any]) -> Hold | None:
-    hold = task.get_context().get(holding)
+    hold = task.get_context().get(holding) or by_runner.get(task)
     return hold and hold.stand_ins.get(task, hold)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from treeship_a2a.containment import processes, sockets
 from treeship_a2a.containment.fence import Stopped, put_up
-from treeship_a2a.containment.owner import POOL_WORK, Hold, Owner, detached, working_for
+from treeship_a2a.containment.owner import POOL_WORK, Hold, Owner, detached, thread_working_for
 
 _POLL = 0.025
 _JOB = "the present job"
@@ -42,7 +42,7 @@ class Job:
             owner.mark, owner.stop_file = self._mark, self._stop_file
             owner.holds.add(hold := Hold(owner, POOL_WORK, _JOB))
         try:
-            with working_for(hold):
+            with thread_working_for(hold):
                 return self._function(*arguments, **keywords)
         finally:
             hold.drop()

@@ -262,7 +262,7 @@ def _marking_process(start: Any) -> Any:
 @cache
 def _follow_forks() -> None:
     def owner() -> Owner | None:
-        hold = holding.get() and current_hold()
+        hold = current_hold()
         if hold is None or not hold.is_owned():
             return None
         return hold.owner.cleanup if hold.owner.is_fenced else hold.owner

@@ -24,7 +24,7 @@ from treeship_a2a.containment.owner import (
     Hold,
     Owner,
     current_hold,
-    holding,
+    inherited_hold,
     is_used_by_app,
 )
 from treeship_a2a.patching import patch
@@ -73,7 +73,7 @@ def _noting_reader(get: Any) -> Any:
 
 def _noting_blocking_writer(put: Any) -> Any:
     def noting(target: Any, item: Any, block: bool = True, timeout: float | None = None) -> Any:
-        if hold := holding.get():
+        if hold := inherited_hold():
             note_writer(target)
             if block and timeout is None and target.maxsize > 0:
                 attempt = partial(put, target, item, False)
@@ -111,7 +111,7 @@ def wake() -> None:
 def _noting_async_reader(get: Any) -> Any:
     async def noting(source: Any) -> Any:
         note_return(source)
-        if holding.get():
+        if inherited_hold():
             note_reader(source)
         return await get(source)
 
@@ -128,13 +128,13 @@ def _noting_borrower(get: Any) -> Any:
 
 def note_borrower(source: Any) -> None:
     note_return(source)
-    if hold := holding.get():
+    if hold := inherited_hold():
         _users_of(source).borrowers.add(hold.owner)
 
 
 def _noting_writer(put: Any) -> Any:
     def noting(target: Any, *arguments: Any, **keywords: Any) -> Any:
-        if holding.get():
+        if inherited_hold():
             note_writer(target)
         return put(target, *arguments, **keywords)
 

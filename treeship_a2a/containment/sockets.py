@@ -21,7 +21,7 @@ from anyio.streams.tls import TLSStream
 from treeship_a2a.containment.asyncio_tasks import loop_classes
 from treeship_a2a.containment.fence import pass_fence
 from treeship_a2a.containment.origins import is_in_library
-from treeship_a2a.containment.owner import Owner, detached, holding
+from treeship_a2a.containment.owner import Owner, detached, inherited_hold
 from treeship_a2a.patching import patch
 
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
@@ -69,7 +69,7 @@ def wake(owner: Owner) -> None:
 def _noting_maker(make: Any) -> Any:
     def noting(sock: socket.socket, *arguments: Any, **keywords: Any) -> None:
         make(sock, *arguments, **keywords)
-        if hold := holding.get():
+        if hold := inherited_hold():
             _makers[sock] = ref(hold.owner)
 
     return noting
@@ -84,7 +84,7 @@ def _is_borrowed(sock: socket.socket, owner: Owner, frame: FrameType | None) -> 
 
 def _fencing_socket(call: Any, *, sends: bool) -> Any:
     def fencing(sock: socket.socket, *arguments: Any, **keywords: Any) -> Any:
-        hold = holding.get()
+        hold = inherited_hold()
         if sends and arguments:
             _note_sender(sock, arguments[0], id(hold and hold.owner))
         if hold is None:
@@ -146,7 +146,7 @@ def _note_sender(sock: object, data: object, sender: int) -> None:
 
 def _fencing(call: Any) -> Any:
     def fencing(*arguments: Any, **keywords: Any) -> Any:
-        if holding.get():
+        if inherited_hold():
             pass_fence()
         return call(*arguments, **keywords)
 
@@ -155,7 +155,7 @@ def _fencing(call: Any) -> Any:
 
 def _fencing_stream(send: Any) -> Any:
     async def fencing(stream: Any, item: Any) -> None:
-        hold = holding.get()
+        hold = inherited_hold()
         _note_sender(stream, item, id(hold and hold.owner))
         if hold and stream in _multiplexed:
             with detached():  # a frame that is dropped would garble the connection
@@ -169,7 +169,7 @@ def _fencing_stream(send: Any) -> Any:
 
 def _connecting(connect: Any) -> Any:
     async def connecting(*arguments: Any, **keywords: Any) -> Any:
-        if holding.get() is None:
+        if inherited_hold() is None:
             return await connect(*arguments, **keywords)
         pass_fence()
         with detached():  # its callbacks keep this context, whoever uses it later

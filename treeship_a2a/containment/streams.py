@@ -9,7 +9,7 @@ from anyio.streams import memory
 
 from treeship_a2a.containment import handovers, queues
 from treeship_a2a.containment.origins import is_started_by_app
-from treeship_a2a.containment.owner import holding, is_used_by_app
+from treeship_a2a.containment.owner import inherited_hold, is_used_by_app
 from treeship_a2a.patching import patch
 
 
@@ -58,7 +58,7 @@ def _noting_sender(send: Any) -> Any:
 def _noting_receiver(receive: Any) -> Any:
     def noting(stream: Any) -> Any:
         queues.note_borrower(stream._state)
-        if holding.get() and is_started_by_app(stream):
+        if inherited_hold() and is_started_by_app(stream):
             queues.note_reader(stream._state, is_apps=True)
         item = receive(stream)
         handovers.note_taken(stream._state, item)

@@ -32,7 +32,8 @@ from treeship_a2a.containment.owner import (
     current_hold,
     detached,
     hold_under_service,
-    holding,
+    inherited_hold,
+    thread_working_for,
     working_for,
 )
 from treeship_a2a.patching import for_each_subclass, patch, patch_everywhere
@@ -89,7 +90,7 @@ def _hold_future(hold: Hold, future: Future[Any]) -> None:
 
 def _following_thread(start: Any) -> Any:
     def following(thread: Any) -> Any:
-        if holding.get() is None or hasattr(thread, _HOLD) or (owner := pass_fence()) is None:
+        if inherited_hold() is None or hasattr(thread, _HOLD) or (owner := pass_fence()) is None:
             return start(thread)
         hold = Hold(owner, THREAD, thread.name, is_library=not origins.runs_app_code(thread))
         hold.unit = thread
@@ -128,9 +129,9 @@ def _run_thread(hold: Hold, run: Callable[[], None], thread: threading.Thread) -
 
 
 def _run_held(hold: Hold, function: Any, /, *arguments: Any, **keywords: Any) -> None:
-    holding.set(hold)
     try:
-        function(*arguments, **keywords)
+        with thread_working_for(hold):
+            function(*arguments, **keywords)
     except asyncio.CancelledError, CancelledError:  # the second from a future that a stop ended
         if hold.owner.stopped_at is None:
             raise
@@ -157,7 +158,7 @@ class _Job:
         if receiver is not None and origins.is_started_by_app():
             self.hold.receiver = id(receiver)
         self._function = function
-        self._submitter = holding.get()
+        self._submitter = inherited_hold()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         # It may enter a copy of its submitter's context, as `asyncio.to_thread` has it do.
@@ -166,7 +167,7 @@ class _Job:
         try:
             if self.hold.owner.is_fenced and self.hold.is_owned():
                 raise Stopped
-            with working_for(self.hold):
+            with thread_working_for(self.hold):
                 return self._function(*arguments, **keywords)
         finally:
             stand_ins.pop(threading.get_ident(), None)
@@ -199,7 +200,7 @@ def _following_future(submit: Any) -> Any:
             return submit(executor, **keywords)
         fn, arguments = (given[0], given[1:]) if given else (keywords.pop("fn"), ())
         if (
-            holding.get() is None
+            inherited_hold() is None
             or (owner := pass_fence() or _owner_of_app_job(fn, arguments)) is None
         ):
             return submit(executor, fn, *arguments, **keywords)
@@ -223,7 +224,7 @@ def _following_callback(add: Any) -> Any:
 
 def _as_callback(function: Any) -> Any:
     """A pool calls it in a thread of its own, which a stop must not end."""
-    hold = holding.get() and current_hold()
+    hold = current_hold()
     if not (hold and hold.is_owned() and origins.is_app_code(function)):
         return function
 
@@ -241,7 +242,7 @@ def _as_callback(function: Any) -> Any:
 
 def _following_result(submit: Any) -> Any:
     def following(workers: Any, func: Any, *arguments: Any, **keywords: Any) -> Any:
-        if holding.get() is None or (owner := pass_fence()) is None:
+        if inherited_hold() is None or (owner := pass_fence()) is None:
             return submit(workers, func, *arguments, **keywords)
         job = _Job(owner, func)
         sent = job if isinstance(workers, pool.ThreadPool) else pool_workers.Job(owner, func)
@@ -263,7 +264,7 @@ def _following_result(submit: Any) -> Any:
 
 def _following_anyio(run_sync: Any) -> Any:
     async def following(backend: Any, func: Any, *arguments: Any, **keywords: Any) -> Any:
-        if holding.get() is None or (owner := pass_fence()) is None:
+        if inherited_hold() is None or (owner := pass_fence()) is None:
             return await run_sync(backend, func, *arguments, **keywords)
         job = _Job(owner, func)
 
