@@ -232,3 +232,8 @@ def test_the_command_loads_no_server_library():
         print({"starlette", "a2a", "httpx", "psycopg"} & set(sys.modules))
     """
     assert output_of(python(source)) == "set()\n"
+
+
+def test_orders_are_signed_when_every_import_is_lazy(workspace):
+    assert run("halt", "*", env={"PYTHON_LAZY_IMPORTS": "all"}).returncode == 0
+    assert run("verify", env={"PYTHON_LAZY_IMPORTS": "all"}).returncode == 0

@@ -6,8 +6,10 @@ import contextvars
 import copy
 import multiprocessing
 import os
+import queue
 import sys
 import threading
+import time
 from concurrent.futures import InterpreterPoolExecutor, ProcessPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -100,6 +102,9 @@ async def entering(saved, work):
     await saved.run(asyncio.create_task, relay(work))
 async def passing(saved, work):
     await asyncio.create_task(relay(work), context=saved)
+async def eagerly(work):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(relay(work), eager_start=True)
 """,
         "/site-packages/library.py",
         "exec",
@@ -138,6 +143,77 @@ def test_work_in_a_context_that_was_saved_before_the_task(
         start(url, "do", name)
         assert_grows(effects / name)
     assert_only_ann_is_stopped(workspace, effects)
+
+
+def test_a_tool_that_a_library_starts_eagerly(workspace, serve, effects, monkeypatch):
+    monkeypatch.setenv("EFFECTS", str(effects))
+
+    async def tool(name):
+        shell(name)
+        await asyncio.sleep(600)
+
+    url = serve(app_doing(effects, lambda name: LIBRARY["eagerly"](tool(name))))
+    for name in ("ann", "bob"):
+        start(url, "do", name)
+        assert_grows(effects / name)
+    assert_only_ann_is_stopped(workspace, effects)
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_a_process_that_detaches_before_its_start_returns(
+    workspace, serve, effects, monkeypatch, method
+):
+    monkeypatch.setenv("EFFECTS", str(effects))
+    context = multiprocessing.get_context(method)
+    launch = context.Process._Popen
+
+    def launch_slowly(process):
+        (launched := launch(process)).wait()
+        return launched
+
+    monkeypatch.setattr(context.Process, "_Popen", staticmethod(launch_slowly))
+
+    async def work(name):
+        context.Process(target=os.system, args=[f"({script(name)}) &"]).start()
+        await asyncio.sleep(600)
+
+    url = serve(app_doing(effects, work))
+    for name in ("ann", "bob"):
+        start(url, "do", name)
+        assert_grows(effects / name)
+    assert_only_ann_is_stopped(workspace, effects)
+
+
+def test_the_jobs_of_a_pool_that_was_terminated_are_no_survivors(workspace, serve, effects):
+    async def work(name):
+        with SPAWN.Pool(1) as pool:
+            pool.apply_async(time.sleep, [600])
+            mark(effects / name)
+            await asyncio.sleep(600)
+
+    start(serve(app_doing(effects, work)), "do", "ann")
+    eventually((effects / "ann").exists)
+    assert halt(workspace, "ann", 4)["confirmed"]
+
+
+@pytest.mark.parametrize("call", ["get", "put"])
+def test_a_queue_that_is_shut_down_just_before_a_wait(serve, effects, call):
+    class Closing(queue.Queue):
+        def _qsize(self):
+            size = super()._qsize()
+            self.looks += 1
+            self.is_shutdown = self.looks > 2  # as by another thread, after the first attempt
+            return size
+
+    async def work(name):
+        (jobs := Closing(1)).looks = 1
+        jobs.queue += [name] * (call == "put")
+        with pytest.raises(queue.ShutDown):
+            await asyncio.to_thread(getattr(jobs, call), *jobs.queue)
+        mark(effects / name)
+
+    start(serve(app_doing(effects, work)), "do", "ann")
+    eventually((effects / "ann").exists, 5)
 
 
 async def async_step(name):
@@ -290,8 +366,8 @@ def test_a_job_in_a_stream_to_the_apps_worker_is_named(workspace, serve, effects
 def channel(request, stack):
     """Its `put` and its `get`."""
     send, receive = map(stack.enter_context, anyio.create_memory_object_stream(5))
-    queue = asyncio.Queue(5)
-    return (send.send, receive.receive) if request.param == "stream" else (queue.put, queue.get)
+    jobs = asyncio.Queue(5)
+    return (send.send, receive.receive) if request.param == "stream" else (jobs.put, jobs.get)
 
 
 async def from_a_thread(put, item):

@@ -84,8 +84,10 @@ def _following(create_task: Any) -> Any:
         if given is not None and parent is None and not hold.is_library:
             with suppress(RuntimeError):  # it is in use
                 given.run(holding.set, hold)
+        hold.is_being_made = True
         with working_for(hold):
             task = hold.unit = create_task(loop, coro, **keywords)
+        hold.is_being_made = False
 
         def drop(_: object) -> None:
             hold.drop()

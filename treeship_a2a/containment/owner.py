@@ -62,6 +62,8 @@ class Hold(InContext):
     is_listening = False
     #: For a pool job that the app gave as a bound method, the id of that object.
     receiver: int | None = None
+    #: Whether its asyncio task is being made, in which an eager one takes its first step.
+    is_being_made = False
     #: When the stop was last raised in it.
     told_at: float | None = None
     #: How often it has met the fence, on an event loop since that last had a turn.
@@ -83,7 +85,7 @@ class Hold(InContext):
         unit = self.unit
         if isinstance(unit, asyncio.Task):
             return not (unit.done() or unit.get_loop().is_closed())
-        return unit._job in unit._cache if hasattr(unit, "_job") else self in self.owner.holds
+        return _is_pending(unit) if hasattr(unit, "_job") else self in self.owner.holds
 
     def note_entry(self, work: Any) -> None:
         if self.is_library and (code := origins.code_of(work)):
@@ -99,6 +101,8 @@ class Hold(InContext):
             starter = self.starter
             if not (starter and starter.is_alive() and starter.is_owned()):
                 return False
+        if self.is_being_made:  # nothing can await it yet, but it runs on its maker's stack
+            return origins.is_called_by_app() or bool(self.starter and self.starter.is_owned())
         if self.is_services:
             self.is_claimed = self.is_claimed or origins.is_running_app_code(self.unit)
         elif not self.is_claimed and isinstance(unit := self.unit, asyncio.Task):
@@ -323,6 +327,13 @@ def hold_under_service(kind: str, name: str) -> Hold | None:
     hold = Hold(service.owner, kind, name, is_library=True)
     hold.is_services, hold.starter = True, None
     return hold
+
+
+def _is_pending(result: Any) -> bool:
+    """Of a job in one of multiprocessing's pools, which forget none when they are terminated."""
+    pool = result._pool
+    is_ended = pool and pool._state == "TERMINATE" and not any(w.is_alive() for w in pool._pool)
+    return result._job in result._cache and not is_ended
 
 
 def _wrappers_of(future: object) -> list[asyncio.Future[Any]]:

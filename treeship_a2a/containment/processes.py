@@ -12,12 +12,13 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from multiprocessing.process import BaseProcess
 from threading import RLock
 from time import monotonic, sleep
 from typing import Any, ClassVar
+lazy import resource
 
 import psutil
 
@@ -34,6 +35,7 @@ _BEFORE_ENV = 10
 _FAMILY_BITS, _NUMBER_BITS = 31, 31
 #: Seconds within which `os.system` has started its shell, as it cannot hold the lock until then.
 _SYSTEM_START = 0.05
+_ON_ARRIVAL = "_treeship_a2a_mark"
 _numbers = count(1)
 
 
@@ -246,11 +248,31 @@ def _marking_transport(spawn: Any) -> Any:
     return marking
 
 
+class _Call(partial[Any]):
+    """It is made in the process that unpickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.func, self.args
+
+
+def _self_marking(owner: Owner) -> list[_Call]:
+    """A fork server's child is not born of us, and so takes the mark before it runs its target."""
+    calls = [_Call(os.putenv, TASK_VARIABLE, _marked({}, owner)[TASK_VARIABLE])]
+    if _HAS_LIMIT and resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
+        limits = mark_of(owner), resource.RLIM_INFINITY
+        calls.append(_Call(resource.setrlimit, _RLIMIT_LOCKS, limits))
+    return calls
+
+
 def _marking_process(start: Any) -> Any:
     def marking(process: Any) -> None:
         owner = pass_fence()
         if owner and origins.runs_app_code(process):
-            start(process)
+            vars(process)[_ON_ARRIVAL] = _self_marking(owner)
+            try:
+                start(process)
+            finally:
+                del vars(process)[_ON_ARRIVAL]
             _adopt(process.pid, owner)
         else:
             with detached():  # a pool's or a manager's

@@ -65,7 +65,7 @@ def _noting_reader(get: Any) -> Any:
             # A thread may be a worker that later tasks will need, and is left to wait.
             if timeout is None and hold.kind == POOL_WORK:
                 attempt = partial(get, source, False)
-                return _until_stopped(hold, attempt, source.not_empty, lambda: not source._qsize())
+                return _until_stopped(hold, attempt, source.not_empty, partial(_is_empty, source))
         return get(source, block, timeout)
 
     return noting
@@ -77,12 +77,18 @@ def _noting_blocking_writer(put: Any) -> Any:
             note_writer(target)
             if block and timeout is None and target.maxsize > 0:
                 attempt = partial(put, target, item, False)
-                return _until_stopped(
-                    hold, attempt, target.not_full, lambda: 0 < target.maxsize <= target._qsize()
-                )
+                return _until_stopped(hold, attempt, target.not_full, partial(_is_full, target))
         return put(target, item, block, timeout)
 
     return noting
+
+
+def _is_empty(source: Any) -> bool:
+    return not source._qsize() and not source.is_shutdown
+
+
+def _is_full(target: Any) -> bool:
+    return 0 < target.maxsize <= target._qsize() and not target.is_shutdown
 
 
 def _until_stopped(hold: Hold, attempt: Any, turn: threading.Condition, is_blocked: Any) -> Any:

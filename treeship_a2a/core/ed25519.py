@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
+from nacl.bindings.crypto_sign import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
 from nacl.exceptions import BadSignatureError
 
 from treeship_a2a.core.text import from_base64url, to_base64url
