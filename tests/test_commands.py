@@ -8,7 +8,7 @@ import pytest
 from support.commands import COMMAND, eventually, output_of, python, run
 from support.ledgers import records, refuse, sql
 
-from treeship_a2a import Gate
+from treeship_a2a import Gate, Workspace
 
 CRAWLER = "agent://crawler"
 
@@ -237,3 +237,8 @@ def test_the_command_loads_no_server_library():
 def test_orders_are_signed_when_every_import_is_lazy(workspace):
     assert run("halt", "*", env={"PYTHON_LAZY_IMPORTS": "all"}).returncode == 0
     assert run("verify", env={"PYTHON_LAZY_IMPORTS": "all"}).returncode == 0
+
+
+def test_a_workspace_whose_path_looks_like_a_url(tmp_path):
+    workspace = Workspace(tmp_path / "a b?mode=ro#é%41")
+    assert workspace.halt("*") in workspace.halts()

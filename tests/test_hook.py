@@ -130,7 +130,7 @@ def test_the_hook_loads_nothing_slow(workspace):
     source = """
         import os, sys
         from treeship_a2a.__main__ import main
-        slow = {"click", "starlette", "a2a", "asyncio", "logging", "cryptography"}
+        slow = {"click", "starlette", "a2a", "asyncio", "logging", "cryptography", "urllib"}
         os._exit = lambda code: (print(code, slow & set(sys.modules)), sys.exit())
         main()
     """

@@ -44,6 +44,8 @@ _SETTINGS = f"""PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA cache_size=
 
 _ledgers: WeakValueDictionary[str, SqliteLedger] = WeakValueDictionary()
 _registry_lock = threading.Lock()
+#: Not by `Path.as_uri`, whose imports would add half to the hook's time.
+_URI_ESCAPES = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 
 
 def ledger_at(file: Path) -> SqliteLedger:
@@ -235,7 +237,7 @@ class SqliteLedger(Ledger):
 
     def _connect(self, patience: float) -> sqlite3.Connection:
         connection = sqlite3.connect(
-            Path(self.name).as_uri() + "?mode=rw",
+            f"file:{Path(self.name).as_posix().translate(_URI_ESCAPES)}?mode=rw",
             uri=True,
             timeout=patience,
             isolation_level=None,
