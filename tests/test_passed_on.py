@@ -50,6 +50,10 @@ def begin(request, serve, effects, monkeypatch):
     return begin
 
 
+#: For work whose processes a finished task would leave running, as survivors.
+while_running = pytest.mark.parametrize("begin", ["running"], indirect=True)
+
+
 def assert_only_ann_is_stopped(workspace, effects):
     assert halt(workspace, "ann")["confirmed"]
     assert_still(effects / "ann")
@@ -127,43 +131,29 @@ async def eagerly(work):
     ],
     ids=["library enters", "library passes", "task", "call", "pool job", "thread"],
 )
-def test_work_in_a_context_that_was_saved_before_the_task(
-    workspace, serve, effects, monkeypatch, work
-):
-    monkeypatch.setenv("EFFECTS", str(effects))
+@while_running
+def test_work_in_a_context_that_was_saved_before_the_task(workspace, effects, begin, work):
     saved = contextvars.Context()
     saved.run(contextvars.ContextVar("setting").set, 1)
-
-    async def task(name):
-        await work(saved.copy(), name)
-        await asyncio.sleep(600)
-
-    url = serve(app_doing(effects, task))
-    for name in ("ann", "bob"):
-        start(url, "do", name)
-        assert_grows(effects / name)
+    begin(lambda name: work(saved.copy(), name))
     assert_only_ann_is_stopped(workspace, effects)
 
 
-def test_a_tool_that_a_library_starts_eagerly(workspace, serve, effects, monkeypatch):
-    monkeypatch.setenv("EFFECTS", str(effects))
-
+@while_running
+def test_a_tool_that_a_library_starts_eagerly(workspace, effects, begin):
     async def tool(name):
         shell(name)
         await asyncio.sleep(600)
 
-    url = serve(app_doing(effects, lambda name: LIBRARY["eagerly"](tool(name))))
-    for name in ("ann", "bob"):
-        start(url, "do", name)
-        assert_grows(effects / name)
+    begin(lambda name: LIBRARY["eagerly"](tool(name)))
     assert_only_ann_is_stopped(workspace, effects)
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
+@while_running
 def test_a_process_that_detaches_before_its_start_returns(
-    workspace, serve, effects, monkeypatch, method
+    workspace, effects, begin, monkeypatch, method
 ):
-    monkeypatch.setenv("EFFECTS", str(effects))
     context = multiprocessing.get_context(method)
     launch = context.Process._Popen
 
@@ -175,12 +165,8 @@ def test_a_process_that_detaches_before_its_start_returns(
 
     async def work(name):
         context.Process(target=os.system, args=[f"({script(name)}) &"]).start()
-        await asyncio.sleep(600)
 
-    url = serve(app_doing(effects, work))
-    for name in ("ann", "bob"):
-        start(url, "do", name)
-        assert_grows(effects / name)
+    begin(work)
     assert_only_ann_is_stopped(workspace, effects)
 
 
